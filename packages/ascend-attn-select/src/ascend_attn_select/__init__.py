@@ -1,0 +1,1 @@
+"""Picks, checks and remembers the fastest attention kernel."""

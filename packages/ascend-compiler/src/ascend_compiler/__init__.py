@@ -1,0 +1,1 @@
+"""A torch.compile backend and vLLM compiler for Ascend NPUs."""

@@ -1,0 +1,1 @@
+"""Chip capabilities, fingerprints, a safe file store and kernel checks for Ascend NPUs."""

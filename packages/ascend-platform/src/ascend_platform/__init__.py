@@ -1,0 +1,1 @@
+"""The vLLM platform plugin for Ascend NPUs."""

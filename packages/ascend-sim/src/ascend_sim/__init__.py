@@ -1,0 +1,1 @@
+"""Simulated Ascend NPUs under the unmodified torch_npu."""

@@ -1,0 +1,1 @@
+"""A host buffer with a device view."""
