@@ -1,0 +1,17 @@
+"""References and per-chip contracts for torch_npu's own operators, in plain torch."""
+
+from ascend_sim.operators.contract import ContractError, Device, NotModelledError, poison
+from ascend_sim.operators.dtypes import check_dtypes
+from ascend_sim.operators.registry import OPERATORS, Kernel, find, prepare
+
+__all__ = [
+    "OPERATORS",
+    "ContractError",
+    "Device",
+    "Kernel",
+    "NotModelledError",
+    "check_dtypes",
+    "find",
+    "poison",
+    "prepare",
+]
