@@ -1,0 +1,84 @@
+"""Remembers which elements were written, and plans the cheapest single transfer for them."""
+
+import numpy as np
+
+INDEX_BYTES = 8
+# Long runs travel as blocks of up to this many elements. Tables are padded to a multiple of it.
+MAX_BLOCK = 256
+
+# One plain copy of a range of elements, or the sorted indices of blocks and their size.
+Plan = range | tuple[np.ndarray, int]
+
+
+class Marks:
+    def __init__(self, itemsize: int) -> None:
+        self._itemsize = itemsize
+        self.clear()
+
+    def clear(self) -> None:
+        self._runs: list[tuple[int, int]] = []  # (start, stop)
+        self._batches: list[tuple[np.ndarray, int]] = []  # (starts, length)
+        # The marks left before they are compacted, which bounds their memory between uploads.
+        self._room = 1 << 16
+
+    def add(self, starts: int | np.ndarray, length: int) -> None:
+        if not length:
+            return
+        if self._room < 0:
+            self._compact()
+        if isinstance(starts, int):
+            runs, stop = self._runs, starts + length
+            if runs and starts <= runs[-1][1] and runs[-1][0] <= stop:
+                runs[-1] = min(starts, runs[-1][0]), max(stop, runs[-1][1])
+            else:
+                runs.append((starts, stop))
+                self._room -= 1
+        else:
+            self._batches.append((starts, length))
+            self._room -= len(starts)
+
+    def plan(self) -> Plan | None:
+        runs, batches = self._runs, self._batches
+        if not batches and len(runs) <= 1:
+            return range(*runs[0]) if runs else None
+        if not runs and len(batches) == 1 and batches[0][1] == 1:
+            indices, block = batches[0]
+            indices.sort()
+            whole, count = range(indices.item(0), indices.item(-1) + 1), len(indices)
+            return whole if self._is_dense(whole, count, block) else (indices, block)
+
+        starts, stops = self._merged()
+        whole = range(starts.item(0), stops.item(-1))
+        # The largest block that fits the runs exactly, unless rounding them outwards is cheaper.
+        eighth = int((stops - starts).sum()) // (8 * len(starts))
+        rounded = min(1 << (eighth >> 1).bit_length(), MAX_BLOCK)
+        block = max(int(np.gcd.reduce(np.concatenate((starts, stops)))), rounded)
+        firsts = starts // block
+        counts = (stops + (block - 1)) // block - firsts
+        ends = counts.cumsum()
+        if self._is_dense(whole, ends.item(-1), block):
+            return whole
+        return (firsts + counts - ends).repeat(counts) + np.arange(ends.item(-1)), block
+
+    def _is_dense(self, whole: range, count: int, block: int) -> bool:
+        # A scatter gathers on the host and launches a kernel, so it has to save half the bytes.
+        return len(whole) * self._itemsize <= 2 * count * (INDEX_BYTES + block * self._itemsize)
+
+    def _merged(self) -> tuple[np.ndarray, np.ndarray]:
+        """The starts and stops of sorted runs that do not touch."""
+        runs = np.array(self._runs, np.int64).reshape(-1, 2)
+        starts = np.concatenate([runs[:, 0], *(first for first, _ in self._batches)])
+        stops = np.concatenate([runs[:, 1], *(first + length for first, length in self._batches)])
+        # Sorted apart, a start beyond the preceding stop still means that every run has ended.
+        starts.sort()
+        stops.sort()
+        gap = np.ones(len(starts) + 1, bool)
+        np.greater(starts[1:], stops[:-1], out=gap[1:-1])
+        return starts[gap[:-1]], stops[gap[1:]]
+
+    def _compact(self) -> None:
+        starts, stops = self._merged()
+        lengths = stops - starts
+        self.clear()
+        self._batches = [(starts[lengths == n], n) for n in np.unique(lengths).tolist()]
+        self._room += len(starts)

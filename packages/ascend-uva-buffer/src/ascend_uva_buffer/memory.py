@@ -1,0 +1,73 @@
+"""Untyped host bytes, their device counterpart, and the copies between them."""
+
+import threading
+
+import numpy as np
+import torch
+
+from ascend_uva_buffer.devices import Device, Timeline, host_bytes, resolve
+from ascend_uva_buffer.mapping import NotMappedError, device_view
+from ascend_uva_buffer.modes import Mode, choose
+from ascend_uva_buffer.staging import Slot, Staging
+
+# From this size on, the transfer itself takes less time than a snapshot by the CPU.
+DIRECT_BYTES = 1 << 20
+
+
+class Memory:
+    """Everything moves as bytes, because NPU kernels refuse some dtypes, such as uint64.
+
+    Hold `lock` and call `timeline.follow()` before any copy.
+    """
+
+    def __init__(self, nbytes: int, device: Device, zero_copy: bool | None) -> None:
+        self.device = resolve(device)
+        self.timeline = Timeline(self.device)
+        self.mode = choose(self.device, zero_copy)
+        self.lock = threading.Lock()
+        self.cpu = host_bytes(max(nbytes, 1), self.device).zero_()
+        self.array = self.cpu.numpy()
+        if self.mode.zero_copy:
+            try:
+                self.gpu = device_view(self.cpu, self.device)
+            except NotMappedError as error:
+                # One block can lack an address though others have one; a mirror is always right.
+                if zero_copy:
+                    raise
+                self.mode = Mode(False, str(error))
+        if not self.mode.zero_copy:
+            self.gpu = torch.zeros_like(self.cpu, device=self.device)
+        self._staging: dict[int, Staging] = {}
+        self._returned = self.timeline.new_event()
+        self.lent = False
+
+    def slot(self, nbytes: int) -> Slot:
+        bits = ((nbytes - 1) | 511).bit_length()
+        staging = self._staging.get(bits)
+        if staging is None:
+            staging = self._staging[bits] = Staging(1 << bits, self.timeline)
+        return staging.take(nbytes)
+
+    def send(self, target: torch.Tensor, source: np.ndarray) -> None:
+        """Queue one copy of a snapshot of `source`. Both are flat bytes."""
+        slot = self.slot(len(source))
+        slot.array[:] = source
+        target.copy_(slot.tensor, True)
+
+    def lend(self, start: int, stop: int) -> bool:
+        """Queue a large copy with no snapshot, if no kernel is ahead of it.
+
+        After True, the host bytes must not change before `reclaim`.
+        """
+        stream = self.timeline.stream
+        if stop - start < DIRECT_BYTES or not stream.query():
+            return False
+        self.gpu[start:stop].copy_(self.cpu[start:stop], True)
+        self._returned.record(stream)
+        self.lent = True
+        return True
+
+    def reclaim(self) -> None:
+        if not self._returned.query():
+            self._returned.synchronize()
+        self.lent = False

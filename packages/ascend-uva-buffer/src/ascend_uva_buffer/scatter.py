@@ -1,0 +1,73 @@
+"""Sends scattered blocks as one packet of indices and values, which one kernel spreads out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ascend_uva_buffer.marks import INDEX_BYTES
+from ascend_uva_buffer.memory import Memory
+
+MAX_PACKETS = 1024
+
+
+@dataclass(frozen=True)
+class Packet:
+    """The views for one number and size of blocks, kept because making them is slow."""
+
+    nbytes: int
+    split: int  # where the values start
+    landing: torch.Tensor  # [nbytes] on the device
+    indices: torch.Tensor  # [count], in `landing`
+    values: torch.Tensor  # [count, words], in `landing`
+    gpu_blocks: torch.Tensor  # [blocks, words], the table
+    host_blocks: np.ndarray  # [blocks, block bytes], the table
+
+
+class Scatter:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        # One landing area is enough: the next packet queues up behind the kernel that reads it.
+        self._landing = memory.gpu[:0]
+        self._packets: dict[tuple[int, int], Packet] = {}
+
+    def send(self, indices: np.ndarray, block_bytes: int) -> None:
+        """Indices may repeat: each copy of a block carries the host's present bytes."""
+        count = len(indices)
+        packet = self._packets.get((count, block_bytes)) or self._new_packet(count, block_bytes)
+        slot = self._memory.slot(packet.nbytes)
+        np.ndarray(count, np.int64, slot.array)[:] = indices
+        values = np.ndarray((count, block_bytes), np.uint8, slot.array, packet.split)
+        # Under the default mode, NumPy would gather into a temporary first.
+        packet.host_blocks.take(indices, 0, values, "clip")
+        packet.landing.copy_(slot.tensor, True)
+        packet.gpu_blocks.index_copy_(0, packet.indices, packet.values)
+
+    @torch.inference_mode(False)
+    def _new_packet(self, count: int, block_bytes: int) -> Packet:
+        memory = self._memory
+        index_bytes = count * INDEX_BYTES
+        split = index_bytes + -index_bytes % 32  # NPU vector units move 32 bytes at a time
+        nbytes = split + count * block_bytes
+        if nbytes > len(self._landing):
+            self._landing = memory.gpu.new_empty(1 << (nbytes - 1).bit_length())
+            self._packets.clear()
+        if len(self._packets) >= MAX_PACKETS:
+            self._packets.clear()
+
+        word = next(
+            w for w in (torch.int32, torch.int16, torch.int8) if not block_bytes % w.itemsize
+        )
+        words = block_bytes // word.itemsize
+        usable = len(memory.array) // block_bytes * block_bytes
+        landing = self._landing[:nbytes]
+        packet = self._packets[count, block_bytes] = Packet(
+            nbytes,
+            split,
+            landing,
+            landing[:index_bytes].view(torch.int64),
+            landing[split:].view(word).view(count, words),
+            memory.gpu[:usable].view(word).view(-1, words),
+            memory.array[:usable].reshape(-1, block_bytes),
+        )
+        return packet

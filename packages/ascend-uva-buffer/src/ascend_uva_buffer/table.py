@@ -1,0 +1,83 @@
+"""A large host table that uploads only what was written."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ascend_uva_buffer.devices import Device
+from ascend_uva_buffer.keys import Locator, normalise
+from ascend_uva_buffer.layout import Layout, Size
+from ascend_uva_buffer.marks import MAX_BLOCK, Marks
+from ascend_uva_buffer.memory import Memory
+from ascend_uva_buffer.scatter import Scatter
+
+
+class UvaTable:
+    """Zeroed pinned memory, written with `table[key] = value` under NumPy's rules.
+
+    `np` and every view that a read returns are read-only, so no write can go unseen.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        size: Size,
+        dtype: torch.dtype,
+        device: Device = None,
+        *,
+        zero_copy: bool | None = None,
+    ) -> None:
+        self._layout = layout = Layout(size, dtype)
+        padded = layout.numel + -layout.numel % MAX_BLOCK
+        self._memory = memory = Memory(padded * dtype.itemsize, device, zero_copy)
+        self.device = memory.device
+        self.mode = memory.mode
+        self.gpu = layout.tensor(memory.gpu)
+        self.np = layout.array(np.asarray(memory.array.data.toreadonly()))
+        self._host = layout.array(memory.array)
+        self._locator = Locator(layout.shape)
+        self._marks = Marks(dtype.itemsize)
+        self._scatter = Scatter(memory)
+
+    def __len__(self) -> int:
+        return len(self.np)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.np[normalise(key)]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        key = normalise(key)
+        host, memory = self._host, self._memory
+        if type(value) is not int and (type(value) is not np.ndarray or value.dtype != host.dtype):
+            value = self._convert(value)
+        with memory.lock:
+            if memory.lent:
+                memory.reclaim()
+            host[key] = value
+            if not self.mode.zero_copy:
+                self._marks.add(*self._locator.locate(key))
+
+    def uva(self, n: int | None = None) -> torch.Tensor:
+        """Upload every write since the last call, and return the first `n` rows on the device."""
+        if n is not None:
+            self._layout.prefix_bytes(n)
+        memory, itemsize = self._memory, self._host.itemsize
+        with memory.lock:
+            memory.timeline.follow()
+            plan = self._marks.plan()
+            if isinstance(plan, range):
+                start, stop = plan.start * itemsize, plan.stop * itemsize
+                if not memory.lend(start, stop):
+                    memory.send(memory.gpu[start:stop], memory.array[start:stop])
+            elif plan:
+                self._scatter.send(plan[0], plan[1] * itemsize)
+            self._marks.clear()
+        return self.gpu if n is None else self.gpu[:n]
+
+    def _convert(self, value: Any) -> np.ndarray:
+        """Convert before writing: NumPy stops halfway when a later element is bad."""
+        if isinstance(value, torch.Tensor):
+            raw = value.detach().to("cpu", self._layout.dtype).contiguous().view(-1)
+            return raw.view(torch.uint8).numpy().view(self._host.dtype).reshape(value.shape)
+        return np.asarray(value, self._host.dtype)
