@@ -1,5 +1,13 @@
 """References and per-chip contracts for torch_npu's own operators, in plain torch."""
 
+from ascend_sim.operators import (  # noqa: F401 (importing a module registers its operators)
+    activation,
+    infer_attention,
+    kv_cache,
+    norm,
+    rotary,
+    sampling,
+)
 from ascend_sim.operators.contract import ContractError, Device, NotModelledError, poison
 from ascend_sim.operators.dtypes import check_dtypes
 from ascend_sim.operators.registry import OPERATORS, Kernel, find, prepare

@@ -43,13 +43,17 @@ class Call:
     optional argument and apply to each tensor of a list.
     """
 
-    def __init__(self, operator: str, source: str, device: Device) -> None:
+    def __init__(
+        self, operator: str, source: str, device: Device, spelling: dict[str, str]
+    ) -> None:
         self.operator, self.source, self.device, self.chip = operator, source, device, device.chip
+        self.spelling = spelling
         self.arguments: dict[str, Any] = {}
         self.formats: dict[str, int] = {}
         self.on_host: set[str] = set()
 
     def fail(self, argument: str, limit: str, got: object = None) -> NoReturn:
+        argument = self.spelling.get(argument, argument)
         seen = "" if got is None else f", got {got}"
         raise ContractError(
             f"{self.operator} on {self.chip}: `{argument}` {limit}{seen} (see {self.source})"
@@ -61,6 +65,7 @@ class Call:
 
     def models(self, holds: object, argument: str, what: str = "this argument") -> None:
         if not holds:
+            argument = self.spelling.get(argument, argument)
             raise NotModelledError(
                 f"{self.operator} on {self.chip}: `{argument}`: the simulator does not model "
                 f"{what}. Add it to ascend_sim.operators from {self.source}"

@@ -17,6 +17,7 @@ Compute = Callable[[], Any]
 Definition = TypeVar("Definition", bound=Callable[..., Compute])
 
 EVERY_CHIP = "duo a2 a3 a5"
+A2_ONWARD = "a2 a3 a5"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Operator:
     nz: tuple[str, ...]
     host: tuple[str, ...]
     writes: tuple[str, ...]
+    spelling: dict[str, str]
+    renamed: dict[str, str]
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -44,22 +47,28 @@ def operator(
     nz: str = "",
     host: str = "",
     writes: str = "",
+    spelling: dict[str, str] | None = None,
 ) -> Callable[[Definition], Definition]:
     """Register a reference for every overload of `name`.
 
     The reference models the arguments in its signature and those in `also`; any other must keep
     its default. Only those in `nz` may be in FRACTAL_NZ format and only those in `host` may be
     CPU tensors. `writes` lists the inputs it overwrites. `source` defaults to the page of that
-    name in the Ascend/op-plugin documentation.
+    name in the Ascend/op-plugin documentation. `spelling` gives the schema's name for each
+    parameter that it names differently, so that sibling operators can share a reference.
     """
 
     def register(define: Definition) -> Definition:
-        parameters = list(inspect.signature(define).parameters)[1:]
         OPERATORS[name if "::" in name else f"npu::{name}"] = Operator(
             define,
-            frozenset(parameters + also.split()),
+            frozenset(_taken(define) + also.split()),
             source or f"op-plugin torch_npu-{name}.md",
-            *(tuple(names.split()) for names in (chips, nz, host, writes)),
+            chips=tuple(chips.split()),
+            nz=tuple(nz.split()),
+            host=tuple(host.split()),
+            writes=tuple(writes.split()),
+            spelling=spelling or {},
+            renamed={theirs: ours for ours, theirs in (spelling or {}).items()},
         )
         return define
 
@@ -102,11 +111,12 @@ def prepare(
 ) -> Kernel:
     """Check all that can be known of a call without reading device memory."""
     op = OPERATORS[schema.name]
-    call = Call(schema.name.partition("::")[2], op.source, device)
+    call = Call(schema.name.partition("::")[2], op.source, device, op.spelling)
     if device.chip not in op.chips:
         call.fail("chip", f"must be one of {list(op.chips)}", device.chip)
     for position, (name, default, is_out) in enumerate(_parameters(schema)):
         value = args[position] if position < len(args) else kwargs.get(name, default)
+        name = op.renamed.get(name, name)
         if name in op.modelled:
             call.arguments[name] = _bind(call, op, name, value)
         elif not is_out:
