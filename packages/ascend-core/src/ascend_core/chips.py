@@ -1,5 +1,6 @@
 """What each Ascend chip family can do, from the support tables of torch_npu's operator pages."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -11,7 +12,7 @@ class Chip:
     """A chip family. Ask it for a capability; `name` is for messages and stored keys."""
 
     name: str
-    socs: range  # values of torch_npu.npu.get_soc_version()
+    socs: str  # pattern of the SoC names that CANN reports for it
     dtypes: tuple[torch.dtype, ...]  # floating types that its kernels compute in
     triton: bool  # triton-ascend has a target for it
     needs_nz_weights: bool  # matmul weights must be in the FRACTAL_NZ format
@@ -73,27 +74,27 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("duo", range(200, 220), _FLOATS[1:], False, True, _operators("duo")),
-        Chip("a2", range(220, 240), _FLOATS, True, False, _operators("a2")),
-        Chip("a3", range(250, 260), _FLOATS, True, False, _operators("a3")),
-        Chip("a5", range(260, 270), _FLOATS, True, False, _operators("a5")),
+        Chip("duo", r"Ascend310P\d", _FLOATS[1:], False, True, _operators("duo")),
+        Chip("a2", r"Ascend910B\d.*", _FLOATS, True, False, _operators("a2")),
+        Chip("a3", r"Ascend910_93\d\d", _FLOATS, True, False, _operators("a3")),
+        Chip("a5", "Ascend950.*", _FLOATS, True, False, _operators("a5")),
     )
 }
 
 
-def chip_for_soc(soc: int) -> Chip:
+def chip_for_soc(soc: str) -> Chip:
     for chip in CHIPS.values():
-        if soc in chip.socs:
+        if re.fullmatch(chip.socs, soc):
             return chip
     raise RuntimeError(
-        f"This Ascend chip (SoC version {soc}) is not supported. "
+        f"This Ascend chip ({soc}) is not supported. "
         "Use a 300I Duo (310P), an A2 (910B1 to 910B4), an A3 (910_93xx) or an A5 (950)."
     )
 
 
 @cache
 def current_chip() -> Chip:
-    """The chip in this host. Initialises the NPU, so a process cannot fork afterwards."""
+    """The chip in this host. Does not initialise the NPU, so the process can still fork."""
     import torch_npu
 
-    return chip_for_soc(torch_npu.npu.get_soc_version())
+    return chip_for_soc(torch_npu.npu.get_device_name(0))

@@ -82,8 +82,9 @@ class Kernel:
         self.reference(grid, *args, **{k: kwargs[k] for k in kwargs.keys() - _LAUNCH_OPTIONS})
 
     def key(self, device: torch.device) -> str:
-        # The whole file, so that an edit to a helper or a sample is a new kernel too.
-        code = Path(inspect.getfile(self.source)).read_text(encoding="utf-8")
+        # Whole files, so that an edit to a helper or a sample is a new kernel too.
+        files = {inspect.getfile(inspect.unwrap(part)) for part in (self.source, self.reference)}
+        code = [Path(file).read_text(encoding="utf-8") for file in sorted(files)]
         return f"{self.source.__name__}-{digest([self.name, code, fingerprint(device)])}"
 
 
