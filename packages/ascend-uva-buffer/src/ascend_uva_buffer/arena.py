@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache, partial
 
 import numpy
 import torch
@@ -53,28 +52,22 @@ class UvaArena:
             )
             for name, (start, layout) in places.items()
         }
-        self._prefix = lru_cache(1024, typed=True)(partial(_prefix, memory, places))
+        self._places = places
+        self._end = end
 
     def __getitem__(self, name: str) -> Field:
         return self._fields[name]
 
     def upload(self, through: str | None = None, n: int | None = None) -> None:
         """Queue one copy of all fields, or of those up to the first `n` rows of `through`."""
-        target, source = self._prefix(through, n)
+        stop = self._end if through is None and n is None else self._stop(through, n)
         memory = self._memory
         with memory.lock:
             memory.timeline.follow()
-            if len(source):
-                memory.send(target, source)
+            memory.send(0, stop)
 
-
-def _prefix(
-    memory: Memory, places: dict[str, tuple[int, Layout]], through: str | None, n: int | None
-) -> tuple[torch.Tensor, numpy.ndarray]:
-    if through is None and n is None:
-        return memory.gpu, memory.array
-    if through not in places:
-        raise KeyError(f"`through` must name one of the fields {list(places)}, not {through!r}.")
-    start, layout = places[through]
-    stop = start + layout.prefix_bytes(n)
-    return memory.gpu[:stop], memory.array[:stop]
+    def _stop(self, through: str | None, n: int | None) -> int:
+        if through not in self._places:
+            raise KeyError(f"`through` must be one of {list(self._places)}, not {through!r}.")
+        start, layout = self._places[through]
+        return start + layout.prefix_bytes(n)

@@ -2,12 +2,11 @@
 
 from functools import lru_cache, partial
 
-import numpy as np
 import torch
 
 from ascend_uva_buffer.devices import Device
 from ascend_uva_buffer.layout import Layout, Size
-from ascend_uva_buffer.memory import DIRECT_BYTES, Memory
+from ascend_uva_buffer.memory import Memory
 
 
 class UvaBuffer:
@@ -34,26 +33,21 @@ class UvaBuffer:
         self.cpu = layout.tensor(memory.cpu)
         self.np = layout.array(memory.array)
         self.gpu = layout.tensor(memory.gpu)
-        self._prefix = lru_cache(1024, typed=True)(partial(_prefix, memory, layout, self.gpu))
+        self._prefix = lru_cache(256, typed=True)(partial(_prefix, layout, self.gpu))
 
     def uva(self, n: int | None = None) -> torch.Tensor:
         """The first `n` rows on the device, as the host has them now, for the current stream."""
-        view, target, source, nbytes = self._prefix(n)
+        view, nbytes = self._prefix(n)
         memory = self._memory
         with memory.lock:
             memory.timeline.follow()
-            if nbytes >= DIRECT_BYTES and memory.lend(0, nbytes):
-                memory.reclaim()
-            elif nbytes:
-                memory.send(target, source)
+            if not self.mode.zero_copy:
+                memory.send(0, nbytes, True)
+                if memory.lent:
+                    memory.reclaim()
         return view
 
 
-def _prefix(
-    memory: Memory, layout: Layout, gpu: torch.Tensor, n: int | None
-) -> tuple[torch.Tensor, torch.Tensor, np.ndarray, int]:
-    """The view of `n` rows, then the device bytes, host bytes and size of their upload."""
+def _prefix(layout: Layout, gpu: torch.Tensor, n: int | None) -> tuple[torch.Tensor, int]:
     nbytes = layout.prefix_bytes(n)
-    if memory.mode.zero_copy:
-        nbytes = 0
-    return gpu if n is None else gpu[:n], memory.gpu[:nbytes], memory.array[:nbytes], nbytes
+    return gpu if n is None else gpu[:n], nbytes

@@ -22,6 +22,7 @@ class Layout:
         self.np_dtype = _numpy_dtype(dtype)
         self.numel = math.prod(self.shape)
         self.nbytes = self.numel * dtype.itemsize
+        self._row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
         if self.nbytes > MAX_BYTES:
             raise ValueError(f"Size {self.shape} of {dtype} is past the limit of 1 TiB a buffer.")
 
@@ -39,7 +40,7 @@ class Layout:
             raise TypeError(f"The number of rows must be an integer or None, not {n!r}.")
         if not self.shape or not 0 <= n <= self.shape[0]:
             raise IndexError(f"Cannot take the first {n} rows of a buffer of size {self.shape}.")
-        return operator.index(n) * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return operator.index(n) * self._row_bytes
 
 
 def _shape(size: Any) -> tuple[int, ...]:
@@ -56,8 +57,10 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype such as torch.int32, not {dtype!r}.")
     name = str(dtype).removeprefix("torch.")
-    # ml_dtypes supplies bfloat16 and the float8 types, under torch's names.
-    scalar = getattr(np, name, None) or getattr(ml_dtypes, name, None)
+    scalar = getattr(np, name, None)
+    # ml_dtypes has bfloat16 and the float8 types under torch's names. Its int4 is not torch's.
+    if scalar is None and (dtype.is_floating_point or dtype.is_complex):
+        scalar = getattr(ml_dtypes, name, None)
     if scalar is None:
         raise TypeError(f"NumPy cannot represent {dtype}. Store its bytes as torch.uint8.")
     return np.dtype(scalar)

@@ -6,8 +6,8 @@ INDEX_BYTES = 8
 # Long runs travel as blocks of up to this many elements. Tables are padded to a multiple of it.
 MAX_BLOCK = 256
 
-# One plain copy of a range of elements, or the sorted indices of blocks and their size.
-Plan = range | tuple[np.ndarray, int]
+# One plain copy of a slice of bytes, or the sorted indices of blocks and the bytes in each.
+Plan = slice | tuple[np.ndarray, int]
 
 
 class Marks:
@@ -38,17 +38,16 @@ class Marks:
             self._room -= len(starts)
 
     def plan(self) -> Plan | None:
-        runs, batches = self._runs, self._batches
+        runs, batches, itemsize = self._runs, self._batches, self._itemsize
         if not batches and len(runs) <= 1:
-            return range(*runs[0]) if runs else None
+            return slice(runs[0][0] * itemsize, runs[0][1] * itemsize) if runs else None
         if not runs and len(batches) == 1 and batches[0][1] == 1:
-            indices, block = batches[0]
-            indices.sort()
-            whole, count = range(indices.item(0), indices.item(-1) + 1), len(indices)
-            return whole if self._is_dense(whole, count, block) else (indices, block)
+            cells = batches[0][0]
+            cells.sort()
+            dense = self._dense(cells.item(0), cells.item(-1) + 1, len(cells), 1)
+            return dense or (cells, itemsize)
 
         starts, stops = self._merged()
-        whole = range(starts.item(0), stops.item(-1))
         # The largest block that fits the runs exactly, unless rounding them outwards is cheaper.
         eighth = int((stops - starts).sum()) // (8 * len(starts))
         rounded = min(1 << (eighth >> 1).bit_length(), MAX_BLOCK)
@@ -56,13 +55,19 @@ class Marks:
         firsts = starts // block
         counts = (stops + (block - 1)) // block - firsts
         ends = counts.cumsum()
-        if self._is_dense(whole, ends.item(-1), block):
-            return whole
-        return (firsts + counts - ends).repeat(counts) + np.arange(ends.item(-1)), block
+        count = ends.item(-1)
+        dense = self._dense(starts.item(0), stops.item(-1), count, block)
+        return dense or (
+            (firsts + counts - ends).repeat(counts) + np.arange(count),
+            block * itemsize,
+        )
 
-    def _is_dense(self, whole: range, count: int, block: int) -> bool:
-        # A scatter gathers on the host and launches a kernel, so it has to save half the bytes.
-        return len(whole) * self._itemsize <= 2 * count * (INDEX_BYTES + block * self._itemsize)
+    def _dense(self, start: int, stop: int, count: int, block: int) -> slice | None:
+        """A scatter gathers on the host and launches a kernel, so it has to save half the bytes."""
+        itemsize = self._itemsize
+        if (stop - start) * itemsize > 2 * count * (INDEX_BYTES + block * itemsize):
+            return None
+        return slice(start * itemsize, stop * itemsize)
 
     def _merged(self) -> tuple[np.ndarray, np.ndarray]:
         """The starts and stops of sorted runs that do not touch."""

@@ -1,6 +1,7 @@
 """Untyped host bytes, their device counterpart, and the copies between them."""
 
 import threading
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -37,6 +38,8 @@ class Memory:
                 self.mode = Mode(False, str(error))
         if not self.mode.zero_copy:
             self.gpu = torch.zeros_like(self.cpu, device=self.device)
+        # Kept, because slicing a tensor costs as much as the rest of a small upload's bookkeeping.
+        self._span = lru_cache(256)(partial(_span, self.gpu, self.array))
         self._staging: dict[int, Staging] = {}
         self._returned = self.timeline.new_event()
         self.lent = False
@@ -48,26 +51,30 @@ class Memory:
             staging = self._staging[bits] = Staging(1 << bits, self.timeline)
         return staging.take(nbytes)
 
-    def send(self, target: torch.Tensor, source: np.ndarray) -> None:
-        """Queue one copy of a snapshot of `source`. Both are flat bytes."""
-        slot = self.slot(len(source))
-        slot.array[:] = source
-        target.copy_(slot.tensor, True)
+    def send(self, start: int, stop: int, lend: bool = False) -> None:
+        """Queue one copy of these bytes as they are now.
 
-    def lend(self, start: int, stop: int) -> bool:
-        """Queue a large copy with no snapshot, if no kernel is ahead of it.
-
-        After True, the host bytes must not change before `reclaim`.
+        With `lend`, a large copy with no kernel ahead of it skips the snapshot and sets `lent`:
+        the host bytes must then not change before `reclaim`.
         """
-        stream = self.timeline.stream
-        if stop - start < DIRECT_BYTES or not stream.query():
-            return False
-        self.gpu[start:stop].copy_(self.cpu[start:stop], True)
-        self._returned.record(stream)
-        self.lent = True
-        return True
+        target, source = self._span(start, stop)
+        nbytes = stop - start
+        if lend and nbytes >= DIRECT_BYTES and self.timeline.stream.query():
+            target.copy_(self.cpu[start:stop], True)
+            self._returned.record(self.timeline.stream)
+            self.lent = True
+        elif nbytes:
+            slot = self.slot(nbytes)
+            slot.array[:] = source
+            target.copy_(slot.tensor, True)
 
     def reclaim(self) -> None:
         if not self._returned.query():
             self._returned.synchronize()
         self.lent = False
+
+
+def _span(
+    gpu: torch.Tensor, array: np.ndarray, start: int, stop: int
+) -> tuple[torch.Tensor, np.ndarray]:
+    return gpu[start:stop], array[start:stop]

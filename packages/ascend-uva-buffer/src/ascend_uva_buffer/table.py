@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import numpy as np
+import numpy
 import torch
 
 from ascend_uva_buffer.devices import Device
@@ -11,6 +11,8 @@ from ascend_uva_buffer.layout import Layout, Size
 from ascend_uva_buffer.marks import MAX_BLOCK, Marks
 from ascend_uva_buffer.memory import Memory
 from ascend_uva_buffer.scatter import Scatter
+
+_SCALARS = (int, float, numpy.generic)
 
 
 class UvaTable:
@@ -33,8 +35,9 @@ class UvaTable:
         self._memory = memory = Memory(padded * dtype.itemsize, device, zero_copy)
         self.device = memory.device
         self.mode = memory.mode
+        self.shape = layout.shape
         self.gpu = layout.tensor(memory.gpu)
-        self.np = layout.array(np.asarray(memory.array.data.toreadonly()))
+        self.np = layout.array(numpy.asarray(memory.array.data.toreadonly()))
         self._host = layout.array(memory.array)
         self._locator = Locator(layout.shape)
         self._marks = Marks(dtype.itemsize)
@@ -43,13 +46,16 @@ class UvaTable:
     def __len__(self) -> int:
         return len(self.np)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> numpy.ndarray:
+        return numpy.asarray(self.np, dtype, copy=copy)
+
     def __getitem__(self, key: Any) -> Any:
         return self.np[normalise(key)]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         key = normalise(key)
         host, memory = self._host, self._memory
-        if type(value) is not int and (type(value) is not np.ndarray or value.dtype != host.dtype):
+        if type(value) is not numpy.ndarray or value.dtype != host.dtype:
             value = self._convert(value)
         with memory.lock:
             if memory.lent:
@@ -62,22 +68,22 @@ class UvaTable:
         """Upload every write since the last call, and return the first `n` rows on the device."""
         if n is not None:
             self._layout.prefix_bytes(n)
-        memory, itemsize = self._memory, self._host.itemsize
+        memory = self._memory
         with memory.lock:
             memory.timeline.follow()
             plan = self._marks.plan()
-            if isinstance(plan, range):
-                start, stop = plan.start * itemsize, plan.stop * itemsize
-                if not memory.lend(start, stop):
-                    memory.send(memory.gpu[start:stop], memory.array[start:stop])
+            if isinstance(plan, slice):
+                memory.send(plan.start, plan.stop, lend=True)
             elif plan:
-                self._scatter.send(plan[0], plan[1] * itemsize)
+                self._scatter.send(*plan)
             self._marks.clear()
         return self.gpu if n is None else self.gpu[:n]
 
-    def _convert(self, value: Any) -> np.ndarray:
+    def _convert(self, value: Any) -> Any:
         """Convert before writing: NumPy stops halfway when a later element is bad."""
+        if isinstance(value, _SCALARS):
+            return value
         if isinstance(value, torch.Tensor):
             raw = value.detach().to("cpu", self._layout.dtype).contiguous().view(-1)
             return raw.view(torch.uint8).numpy().view(self._host.dtype).reshape(value.shape)
-        return np.asarray(value, self._host.dtype)
+        return numpy.asarray(value, self._host.dtype)

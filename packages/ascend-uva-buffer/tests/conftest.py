@@ -1,0 +1,81 @@
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ascend_uva_buffer import default_mode
+
+
+@pytest.fixture(params=["cpu", "npu", "cuda"])
+def device(request):
+    if request.param == "npu":
+        return request.getfixturevalue("npu")
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def accelerator(device):
+    if device.type == "cpu":
+        pytest.skip("the CPU has no streams")
+    return device
+
+
+@pytest.fixture(params=[False, True], ids=["mirror", "zero_copy"])
+def zero_copy(request, device):
+    if request.param and device.type == "npu" and not default_mode(device).zero_copy:
+        pytest.skip("test_modes.py runs this in a process with registration on")
+    return request.param
+
+
+@pytest.fixture
+def read():
+    """The bytes that a kernel sees in a device tensor."""
+    return lambda tensor: tensor.reshape(-1).view(torch.uint8).clone().cpu().numpy().tobytes()
+
+
+@dataclass
+class Traffic:
+    copies: list = field(default_factory=list)  # the bytes of each
+    scatters: list = field(default_factory=list)  # the indices of each
+    allocations: int = 0
+
+
+class Watch(TorchDispatchMode):
+    def __enter__(self):
+        super().__enter__()
+        self.traffic = Traffic()
+        return self.traffic
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.copy_.default:
+            target, source, non_blocking = args
+            assert non_blocking and (target.is_cpu or source.is_pinned())
+            self.traffic.copies.append(source.nbytes)
+        elif func is torch.ops.aten.index_copy_.default:
+            self.traffic.scatters.append(args[2].tolist())
+        elif not func.is_view and func is not torch.ops.aten.is_pinned.default:
+            self.traffic.allocations += 1
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def watch():
+    """Records torch's work, and checks that each copy is asynchronous and from pinned memory."""
+    return Watch
+
+
+@pytest.fixture
+def busy(accelerator):
+    """Inside, the current stream is behind a long kernel. Gives an event that follows it."""
+
+    @contextmanager
+    def hold():
+        torch.cuda._sleep(400_000_000)
+        yield torch.accelerator.current_stream().record_event()
+        torch.accelerator.synchronize()
+
+    return hold
