@@ -21,7 +21,8 @@ from ascend_uva_buffer import UvaArena, UvaBuffer, UvaTable
 
 # Makes one write, uploads it and returns the device tensor.
 Step = Callable[[Any, np.ndarray], torch.Tensor]
-ROUNDS = 12
+Wait = Callable[[], None]
+ROUNDS = 8
 
 
 @dataclass(frozen=True)
@@ -132,10 +133,7 @@ def sparse(case: Case, device: torch.device) -> Step:
     return step
 
 
-def race(steps: list[Step], case: Case, device: torch.device, seconds: float) -> list[float]:
-    module = torch.get_device_module(device)
-    # A stream's own method is the cheapest wait, so it hides the least of the differences.
-    synchronize = (module if device.type == "cpu" else module.current_stream()).synchronize
+def race(steps: list[Step], case: Case, synchronize: Wait, seconds: float) -> list[float]:
     blank = np.broadcast_to(0, case.shape)
     rng = np.random.default_rng(1)
     writes = [(k, rng.integers(1, 1 << 30, blank[k].shape, np.int32)) for k in case.keys]
@@ -157,12 +155,12 @@ def race(steps: list[Step], case: Case, device: torch.device, seconds: float) ->
 
     for step in steps:
         for key, values in writes[:3]:
-            result = step(key, -values).cpu().numpy()
-            assert np.array_equal(result[key], -values), f"{step} lost a write"
+            result = step(key, -values)[key].cpu()
+            assert np.array_equal(result, -values), f"{step} lost a write"
     return [statistics.median(times) * 1e6 for times in samples]
 
 
-def packing(device: torch.device, length: int, seconds: float) -> list[float]:
+def packing(device: torch.device, length: int, synchronize: Wait, seconds: float) -> list[float]:
     """20 buffers by hand, as UvaBuffers, and as one arena."""
     raw = [pair(length, device) for _ in range(20)]
     buffers = [UvaBuffer(length, torch.int32, device, zero_copy=False) for _ in range(20)]
@@ -187,7 +185,7 @@ def packing(device: torch.device, length: int, seconds: float) -> list[float]:
         arena.upload()
         return field.gpu
 
-    return race([hand, apart, packed], Case("", (length,), [slice(None)]), device, seconds)
+    return race([hand, apart, packed], Case("", (length,), [slice(None)]), synchronize, seconds)
 
 
 def main() -> None:
@@ -195,9 +193,15 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 10])
     parser.add_argument("--seconds", type=float, default=0.3, help="for each figure")
+    parser.add_argument(
+        "--stream-wait",
+        action="store_true",
+        help="synchronise the stream, not the device: a cheaper wait that magnifies overheads",
+    )
     args = parser.parse_args()
     device = args.device
     module = torch.get_device_module(device)
+    synchronize = (module.current_stream() if args.stream_wait else module).synchronize
     name = "CPU" if device.type == "cpu" else module.get_device_name(device)
     print(f"{name}, torch {torch.__version__}. In brackets: time relative to the hand-written.\n")
 
@@ -205,7 +209,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     for case in (case for scale in args.scales for case in cases(scale)):
         steps = [make(case, device) for make in (by_hand, row_set, plain, sparse)]
-        hand, *others = race(steps, case, device, args.seconds)
+        hand, *others = race(steps, case, synchronize, args.seconds)
         figures = " | ".join(f"{other:.1f} ({other / hand:.2f})" for other in others)
         shape = " x ".join(map(str, case.shape))
         print(f"| {case.name} | {shape} | {hand:.1f} | {figures} |", flush=True)
@@ -213,7 +217,7 @@ def main() -> None:
     print("\n| 20 buffers of | One by one, by hand | One by one, `UvaBuffer` | `UvaArena` | Gain |")
     print("|---|---|---|---|---|")
     for length in (256 * scale for scale in args.scales):
-        hand, apart, packed = packing(device, length, args.seconds)
+        hand, apart, packed = packing(device, length, synchronize, args.seconds)
         gain = min(hand, apart) / packed
         print(f"| {length} | {hand:.1f} | {apart:.1f} | {packed:.1f} | {gain:.1f}x |")
 

@@ -8,7 +8,7 @@ from hypothesis.extra import numpy as arrays
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from ascend_uva_buffer import UvaArena, UvaBuffer, UvaTable
-from ascend_uva_buffer.keys import Locator, normalise
+from ascend_uva_buffer.keys import Writer
 
 SHAPES = [(1,), (700,), (9, 1), (40, 33), (6, 1201), (12, 5, 7), (3, 4, 2, 5)]
 DTYPES = [torch.uint8, torch.int16, torch.int32, torch.uint64, torch.float32]
@@ -34,6 +34,7 @@ def random_key(rng, shape):
             step = int(rng.choice([-3, -1, 2, 7]))
             options = [picks.item(0), picks[0], picks, picks[:, None], picks.tolist()]
             options += [torch.from_numpy(picks).int(), slice(None), slice(*ends), slice(*ends)]
+            options += [slice(*ends[::-1]), picks % length, picks % length]
             options += [slice(ends[0], None, step)]
             parts.append(options[rng.integers(len(options))])
             axis += 1
@@ -49,12 +50,14 @@ def for_numpy(key):
 def test_keys_select_what_numpy_selects():
     rng = np.random.default_rng(0)
     for shape in SHAPES:
-        positions, locator = np.arange(np.prod(shape)).reshape(shape), Locator(shape)
-        for _ in range(400):
+        for _ in range(600):
             key = random_key(rng, shape)
-            starts, length = locator.locate(normalise(key))
+            actual, expected = np.zeros((2, *shape), np.int8)
+            expected[for_numpy(key)] = 1
+            starts, length = Writer(actual).write(key[0] if len(key) == 1 else key, 1)
             found = np.add.outer(starts, np.arange(length))
-            assert set(found.flat) == set(np.ravel(positions[for_numpy(key)])), (shape, key)
+            assert np.array_equal(actual, expected), (shape, key)
+            assert np.array_equal(np.unique(found), np.flatnonzero(expected)), (shape, key)
 
 
 def test_the_device_sees_every_write(device, zero_copy, read):
@@ -80,7 +83,7 @@ def test_the_device_sees_every_write(device, zero_copy, read):
         def assign(self, seed, form):
             key = random_key(np.random.default_rng(seed), self.model.shape)
             values = np.asarray(self.values(for_numpy(key)))
-            self.table[key] = form(values) if values.size else 0
+            self.table[key[0] if len(key) == 1 else key] = form(values) if values.size else 0
             for host in self.hosts:
                 host.np[for_numpy(key)] = values
 

@@ -68,7 +68,7 @@ def test_scattered_rows_travel_sorted_in_one_copy(table, upload):
 def test_scattered_cells_travel_alone(table, upload):
     table[np.array([60, 1, -1, 1]), np.array([5, -1, 0, -1])] = [1, 2, 3, 4]
     traffic = upload()
-    assert traffic.copies == [4 * 12] and traffic.scatters == [[199, 199, 6005, 6300]]
+    assert traffic.copies == [4 * 12] and traffic.scatters == [[6005, 199, 6300, 199]]
     assert table[1, 99] == 4
 
 
@@ -150,7 +150,7 @@ def test_the_caller_may_reuse_its_index_arrays(table, upload):
     table[rows, columns] = 1
     assert rows.tolist() == [60, 1]
     rows[:] = columns[:] = 0
-    assert upload().scatters == [[106, 6005]]
+    assert upload().scatters == [[6005, 106]]
 
 
 def test_a_long_range_is_one_mark(watch):

@@ -36,28 +36,31 @@ class Timeline:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._module = torch.get_device_module(device)
         self._current: Callable[[], torch.Stream]
-        self._capturing: Callable[[], bool]
         self.new_event: Callable[[], Any]
         if device.type == "cpu":
-            only = torch.Stream(device)
-            self._current, self._capturing = lambda: only, lambda: False
+            default = torch.Stream(device)
+            self._current = lambda: default
             self.new_event = torch.cpu.Event
         else:
-            self._current = partial(torch.accelerator.current_stream, device.index)
-            self._capturing = torch.get_device_module(device).is_current_stream_capturing
+            default = self._module.default_stream(device)
+            # torch.accelerator.current_stream without its argument checks, which double the time.
+            self._current = partial(torch._C._accelerator_getStream, device.index)
             self.new_event = partial(torch.Event, device)
+        self._default_id = default.stream_id
         self.stream = self._current()
         self.follow()
 
     def follow(self) -> None:
         """Move to the current stream, behind everything queued on the previous one."""
-        if self._capturing():
+        stream = self._current()
+        # The default stream cannot capture.
+        if stream.stream_id != self._default_id and self._module.is_current_stream_capturing():
             raise RuntimeError(
                 "A buffer cannot be created or uploaded during graph capture: replays would repeat "
                 "stale data. Read its `.gpu` inside the graph, and upload before each replay."
             )
-        stream = self._current()
         if stream != self.stream:
             stream.wait_stream(self.stream)
             self.stream = stream

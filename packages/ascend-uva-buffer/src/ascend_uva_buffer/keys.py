@@ -1,10 +1,13 @@
-"""Finds the elements that a NumPy index selects, in time that grows with the index alone."""
+"""Writes to an array through a NumPy index, and says which elements that touched."""
 
 import math
 from typing import Any
 
 import numpy as np
 import torch
+
+# The flat start of each run, and their common length, which is below 1 if there are none.
+Runs = tuple[int | np.ndarray, int]
 
 _PLAIN = frozenset((int, slice, np.ndarray, type(None), type(...)))
 
@@ -28,17 +31,44 @@ def _plain(part: Any) -> int | np.ndarray:
     return array if array.size or array.dtype == bool else array.astype(np.intp)
 
 
-class Locator:
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self._shape = shape
+class Writer:
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+        self._flat = array.reshape(-1)
+        self._shape = shape = array.shape
         # _sizes[k] is the number of elements left when k axes are fixed.
         self._sizes = [math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
 
-    def locate(self, key: tuple[Any, ...]) -> tuple[int | np.ndarray, int]:
-        """The flat starts of the runs that `key` selects, and their common length, or 0 for none.
+    def write(self, key: Any, value: Any) -> Runs:
+        """Do `array[key] = value`. The keys of a serving loop take short cuts."""
+        shape = self._shape
+        if type(key) is slice and key.step is None:
+            self._array[key] = value
+            start, stop, _ = key.indices(shape[0])
+            return start * self._sizes[1], (stop - start) * self._sizes[1]
+        if type(key) is tuple and len(key) == len(shape) == 2:
+            row, column = key
+            if type(row) is int and type(column) is slice and column.step is None:
+                self._array[key] = value
+                start, stop, _ = column.indices(shape[1])
+                return row % shape[0] * shape[1] + start, stop - start
+            if (
+                type(row) is type(column) is np.ndarray
+                and row.dtype.kind == column.dtype.kind == "i"
+            ):
+                try:
+                    cells = np.ravel_multi_index(key, shape)
+                except ValueError:
+                    pass  # Negative or wrong: the general way handles both.
+                else:
+                    self._flat[cells] = value
+                    return cells.ravel(), 1 if cells.size else 0
+        key = normalise(key)
+        self._array[key] = value
+        return self._locate(key)
 
-        `key` is normalised, and NumPy has accepted it.
-        """
+    def _locate(self, key: tuple[Any, ...]) -> Runs:
+        """`key` is normalised, and NumPy has accepted it."""
         shape, sizes = self._shape, self._sizes
         offset = 0
         steps = []  # (count, stride) for each slice
@@ -76,7 +106,7 @@ class Locator:
             starts = np.add.outer(starts, np.arange(count) * stride).ravel()
         return starts, length
 
-    def _locate_expanded(self, key: tuple[Any, ...]) -> tuple[int | np.ndarray, int]:
+    def _locate_expanded(self, key: tuple[Any, ...]) -> Runs:
         """Rewrite masks, None and Ellipsis, so that each part stands for one axis."""
         parts: list[Any] = []
         gap = None
@@ -91,4 +121,4 @@ class Locator:
                 parts.append(part)
         if gap is not None:
             parts[gap:gap] = [slice(None)] * (len(self._shape) - len(parts))
-        return self.locate(tuple(parts))
+        return self._locate(tuple(parts))

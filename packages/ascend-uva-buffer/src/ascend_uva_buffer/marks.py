@@ -6,7 +6,7 @@ INDEX_BYTES = 8
 # Long runs travel as blocks of up to this many elements. Tables are padded to a multiple of it.
 MAX_BLOCK = 256
 
-# One plain copy of a slice of bytes, or the sorted indices of blocks and the bytes in each.
+# One plain copy of a slice of bytes, or the indices of blocks and the bytes in each.
 Plan = slice | tuple[np.ndarray, int]
 
 
@@ -22,8 +22,6 @@ class Marks:
         self._room = 1 << 16
 
     def add(self, starts: int | np.ndarray, length: int) -> None:
-        if not length:
-            return
         if self._room < 0:
             self._compact()
         if isinstance(starts, int):
@@ -43,8 +41,11 @@ class Marks:
             return slice(runs[0][0] * itemsize, runs[0][1] * itemsize) if runs else None
         if not runs and len(batches) == 1 and batches[0][1] == 1:
             cells = batches[0][0]
-            cells.sort()
-            dense = self._dense(cells.item(0), cells.item(-1) + 1, len(cells), 1)
+            # Two cells far enough apart rule out a plain copy, with no pass over the others.
+            dense = self._dense(0, abs(cells.item(0) - cells.item(-1)), len(cells), 1)
+            if dense:
+                cells.sort()
+                dense = self._dense(cells.item(0), cells.item(-1) + 1, len(cells), 1)
             return dense or (cells, itemsize)
 
         starts, stops = self._merged()

@@ -9,10 +9,10 @@ import torch
 from ascend_uva_buffer.devices import Device, Timeline, host_bytes, resolve
 from ascend_uva_buffer.mapping import NotMappedError, device_view
 from ascend_uva_buffer.modes import Mode, choose
-from ascend_uva_buffer.staging import Slot, Staging
+from ascend_uva_buffer.staging import Staging
 
-# From this size on, the transfer itself takes less time than a snapshot by the CPU.
-DIRECT_BYTES = 1 << 20
+# From this size on, the transfer itself takes no longer than a snapshot by the CPU.
+DIRECT_BYTES = 1 << 18
 
 
 class Memory:
@@ -40,16 +40,9 @@ class Memory:
             self.gpu = torch.zeros_like(self.cpu, device=self.device)
         # Kept, because slicing a tensor costs as much as the rest of a small upload's bookkeeping.
         self._span = lru_cache(256)(partial(_span, self.gpu, self.array))
-        self._staging: dict[int, Staging] = {}
+        self.staging = Staging(self.timeline)
         self._returned = self.timeline.new_event()
         self.lent = False
-
-    def slot(self, nbytes: int) -> Slot:
-        bits = ((nbytes - 1) | 511).bit_length()
-        staging = self._staging.get(bits)
-        if staging is None:
-            staging = self._staging[bits] = Staging(1 << bits, self.timeline)
-        return staging.take(nbytes)
 
     def send(self, start: int, stop: int, lend: bool = False) -> None:
         """Queue one copy of these bytes as they are now.
@@ -64,7 +57,7 @@ class Memory:
             self._returned.record(self.timeline.stream)
             self.lent = True
         elif nbytes:
-            slot = self.slot(nbytes)
+            slot = self.staging.take(nbytes)
             slot.array[:] = source
             target.copy_(slot.tensor, True)
 

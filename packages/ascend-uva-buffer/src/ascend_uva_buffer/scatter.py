@@ -35,7 +35,7 @@ class Scatter:
         """Indices may repeat: each copy of a block carries the host's present bytes."""
         count = len(indices)
         packet = self._packets.get((count, block_bytes)) or self._new_packet(count, block_bytes)
-        slot = self._memory.slot(packet.nbytes)
+        slot = self._memory.staging.take(packet.nbytes)
         np.ndarray(count, np.int64, slot.array)[:] = indices
         values = np.ndarray((count, block_bytes), np.uint8, slot.array, packet.split)
         # Under the default mode, NumPy would gather into a temporary first.

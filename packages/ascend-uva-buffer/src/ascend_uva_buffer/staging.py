@@ -1,11 +1,14 @@
 """Pinned snapshots that stay untouched until the copies that read them are done."""
 
 from collections import deque
+from functools import partial
 
 import torch
 
 from ascend_uva_buffer.devices import Timeline, host_bytes
 
+# Capacities are the powers of two from here on.
+MIN_SLOT_BYTES = 1 << 10
 # Small slots come in banks that share an event, which spreads its cost over many uploads.
 BANK_BYTES = 1 << 19
 BANK_SLOTS = 16
@@ -35,28 +38,20 @@ class Bank:
         self.done = timeline.new_event()
 
 
-class Staging:
-    """Slots of one capacity. Queue the copy from a slot before taking the next."""
+class Shelf:
+    """The slots of one capacity."""
 
     def __init__(self, slot_bytes: int, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._slot_bytes = slot_bytes
-        self._count = max(1, min(BANK_SLOTS, BANK_BYTES // slot_bytes))
-        self._limit = max(MIN_PENDING_BANKS, MAX_PENDING_BYTES // (slot_bytes * self._count))
+        count = max(1, min(BANK_SLOTS, BANK_BYTES // slot_bytes))
+        self._limit = max(MIN_PENDING_BANKS, MAX_PENDING_BYTES // (slot_bytes * count))
+        self._new_bank = partial(Bank, slot_bytes, count, timeline)
         self._bank = self._new_bank()
-        self._free = self._bank.slots.copy()
+        self.free = self._bank.slots.copy()
         # Oldest first. With a spare from the start, a device that keeps up never needs another.
         self._pending = deque([self._new_bank()])
 
-    def take(self, nbytes: int) -> Slot:
-        if not self._free:
-            self._next_bank()
-        slot = self._free.pop()
-        if slot.nbytes != nbytes:
-            slot.resize(nbytes)
-        return slot
-
-    def _next_bank(self) -> None:
+    def refill(self) -> None:
         if self._pending[0].done.query():
             bank = self._pending.popleft()
         elif len(self._pending) < self._limit:
@@ -66,7 +61,23 @@ class Staging:
             bank = self._pending.popleft()
         self._bank.done.record(self._timeline.stream)
         self._pending.append(self._bank)
-        self._bank, self._free = bank, bank.slots.copy()
+        self._bank, self.free = bank, bank.slots.copy()
 
-    def _new_bank(self) -> Bank:
-        return Bank(self._slot_bytes, self._count, self._timeline)
+
+class Staging:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._shelves: dict[int, Shelf] = {}
+
+    def take(self, nbytes: int) -> Slot:
+        """A slot that nothing reads. Queue the copy from it before taking the next."""
+        bits = ((nbytes - 1) | (MIN_SLOT_BYTES - 1)).bit_length()
+        shelf = self._shelves.get(bits)
+        if shelf is None:
+            shelf = self._shelves[bits] = Shelf(1 << bits, self._timeline)
+        if not shelf.free:
+            shelf.refill()
+        slot = shelf.free.pop()
+        if slot.nbytes != nbytes:
+            slot.resize(nbytes)
+        return slot

@@ -6,7 +6,7 @@ import numpy
 import torch
 
 from ascend_uva_buffer.devices import Device
-from ascend_uva_buffer.keys import Locator, normalise
+from ascend_uva_buffer.keys import Writer, normalise
 from ascend_uva_buffer.layout import Layout, Size
 from ascend_uva_buffer.marks import MAX_BLOCK, Marks
 from ascend_uva_buffer.memory import Memory
@@ -38,8 +38,7 @@ class UvaTable:
         self.shape = layout.shape
         self.gpu = layout.tensor(memory.gpu)
         self.np = layout.array(numpy.asarray(memory.array.data.toreadonly()))
-        self._host = layout.array(memory.array)
-        self._locator = Locator(layout.shape)
+        self._writer = Writer(layout.array(memory.array))
         self._marks = Marks(dtype.itemsize)
         self._scatter = Scatter(memory)
 
@@ -53,16 +52,15 @@ class UvaTable:
         return self.np[normalise(key)]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        key = normalise(key)
-        host, memory = self._host, self._memory
-        if type(value) is not numpy.ndarray or value.dtype != host.dtype:
+        memory = self._memory
+        if type(value) is not numpy.ndarray or value.dtype is not self._layout.np_dtype:
             value = self._convert(value)
         with memory.lock:
             if memory.lent:
                 memory.reclaim()
-            host[key] = value
-            if not self.mode.zero_copy:
-                self._marks.add(*self._locator.locate(key))
+            starts, length = self._writer.write(key, value)
+            if length > 0 and not self.mode.zero_copy:
+                self._marks.add(starts, length)
 
     def uva(self, n: int | None = None) -> torch.Tensor:
         """Upload every write since the last call, and return the first `n` rows on the device."""
@@ -73,7 +71,7 @@ class UvaTable:
             memory.timeline.follow()
             plan = self._marks.plan()
             if isinstance(plan, slice):
-                memory.send(plan.start, plan.stop, lend=True)
+                memory.send(plan.start, plan.stop, True)
             elif plan:
                 self._scatter.send(*plan)
             self._marks.clear()
@@ -85,5 +83,5 @@ class UvaTable:
             return value
         if isinstance(value, torch.Tensor):
             raw = value.detach().to("cpu", self._layout.dtype).contiguous().view(-1)
-            return raw.view(torch.uint8).numpy().view(self._host.dtype).reshape(value.shape)
-        return numpy.asarray(value, self._host.dtype)
+            return raw.view(torch.uint8).numpy().view(self.np.dtype).reshape(value.shape)
+        return numpy.asarray(value, self.np.dtype)
