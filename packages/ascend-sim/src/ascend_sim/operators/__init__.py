@@ -2,11 +2,21 @@
 
 from ascend_sim.operators import (  # noqa: F401 (importing a module registers its operators)
     activation,
+    atb,
+    communication,
+    fusion_attention,
+    grouped_matmul,
     infer_attention,
     kv_cache,
+    matmul,
+    mla,
+    moe_routing,
     norm,
+    packing,
+    quantise,
     rotary,
     sampling,
+    swiglu_quantise,
 )
 from ascend_sim.operators.contract import ContractError, Device, NotModelledError, poison
 from ascend_sim.operators.dtypes import check_dtypes

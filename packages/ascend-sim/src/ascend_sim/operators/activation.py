@@ -1,11 +1,10 @@
 """SwiGLU, GELU and their kin."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ascend_sim.operators.contract import FLOAT, Call
-from ascend_sim.operators.registry import A2_ONWARD, EVERY_CHIP, Compute, operator
+from ascend_sim.operators.registry import EVERY_CHIP, Compute, operator
 
 
 def swish_gate(x: Tensor, dim: int = -1, left: bool = True) -> Tensor:
@@ -21,3 +20,47 @@ def swiglu(call: Call, self: Tensor, dim: int) -> Compute:
     call.contiguous("self")
     call.size("self", "a split axis", self.shape[dim], step=32 if call.chip == "duo" else 2)
     return lambda: swish_gate(self, dim).to(self.dtype)
+
+
+@operator("npu_gelu", EVERY_CHIP)
+def gelu(call: Call, self: Tensor, approximate: str) -> Compute:
+    call.dtype("self", *FLOAT)
+    call.among("approximate", ("none", "tanh"))
+    return lambda: functional.gelu(self, approximate=approximate)
+
+
+@operator("npu_fast_gelu", EVERY_CHIP)
+def fast_gelu(call: Call, self: Tensor) -> Compute:
+    call.dtype("self", *FLOAT)
+    return lambda: (self * (1.702 * self.float()).sigmoid()).to(self.dtype)
+
+
+def _gelu_gate(gate: Tensor, linear: Tensor, approximate: str) -> tuple[Tensor, Tensor]:
+    active = functional.gelu(gate.float(), approximate=approximate)
+    return (active * linear).to(gate.dtype), active.to(gate.dtype)
+
+
+@operator("npu_gelu_mul", EVERY_CHIP)
+def gelu_mul(call: Call, input: Tensor, approximate: str) -> Compute:
+    call.dtype("input", *FLOAT)
+    call.rank("input", 2, 8)
+    call.among("approximate", ("none", "tanh"))
+    call.size("input", "a last axis", input.shape[-1], 2, 1024, 2)
+    call.size("input", "a row count", input.shape[:-1].numel(), 0, 200000)
+    gate, linear = input.chunk(2, -1)
+    return lambda: _gelu_gate(gate, linear, approximate)[0]
+
+
+@operator("npu_geglu", EVERY_CHIP, source="its docstring")
+def geglu(call: Call, self: Tensor, dim: int, approximate: int, activate_left: bool) -> Compute:
+    call.dtype("self", *FLOAT)
+    call.among("approximate", (0, 1))
+    call.size("self", "a split axis", self.shape[dim], step=2)
+    gate, linear = self.chunk(2, dim)[:: 1 if activate_left else -1]
+    return lambda: _gelu_gate(gate, linear, "tanh" if approximate else "none")
+
+
+@operator("npu_silu", EVERY_CHIP, source="op-plugin (beta) torch_npu-npu_silu.md")
+def silu(call: Call, self: Tensor) -> Compute:
+    call.dtype("self", *FLOAT)
+    return lambda: functional.silu(self)

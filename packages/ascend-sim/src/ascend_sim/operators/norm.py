@@ -50,6 +50,8 @@ def rms_norm(call: Call, self: Tensor, gamma: Tensor, epsilon: float) -> Compute
 def gemma_rms_norm(call: Call, self: Tensor, gamma: Tensor, epsilon: float) -> Compute:
     call.dtype("self", *FLOAT)
     call.dtype("gamma", self.dtype)
+    call.contiguous("self gamma")
+    call.not_empty("self")
     check_gamma(call, self, gamma)
 
     def compute() -> tuple[Tensor, Tensor]:

@@ -92,7 +92,7 @@ def mrope(
     call.dtype("key cos_sin_cache", query.dtype)
     call.rank("query key cos_sin_cache", 2)
     call.shape("key", (len(query), None))
-    call.among("rotary_mode", (None, "half", "interleaved", "interleave"))
+    call.among("rotary_mode", (None, "half", "interleave"))
     step, half = 64 // query.element_size(), cos_sin_cache.shape[1] // 2
     call.size("head_size", "a value", head_size, step=step)
     call.size("cos_sin_cache", "a rotary size", cos_sin_cache.shape[1], step, head_size, step)
