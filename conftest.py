@@ -1,0 +1,26 @@
+"""Keeps every test on this machine, and out of the user's caches."""
+
+import os
+
+import pytest
+
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    RAY_USAGE_STATS_ENABLED="0",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _scratch_caches(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("caches")
+    (root / "vllm").mkdir()
+    # vLLM starts a process to inspect each model class; the answers depend on vLLM alone.
+    (root / "vllm" / "modelinfos").symlink_to(request.config.cache.mkdir("modelinfos"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_CACHE_ROOT", str(root / "vllm"))
+        patch.setenv("ASCEND_STACK_CACHE", str(root / "ascend"))
+        yield

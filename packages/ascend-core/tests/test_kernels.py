@@ -1,0 +1,95 @@
+import importlib
+import sys
+
+import pytest
+import torch
+
+from ascend_core import check_kernels, kernels
+
+# Each kernel doubles its input; `jit` is replaced by a launch that behaves as the name says.
+SOURCE = """
+import os, time, torch
+from ascend_core import Launch, kernel
+
+def double(grid, x):
+    x.mul_(2)
+
+class Launcher:
+    def __init__(self, launch):
+        self.launch = launch
+    def __getitem__(self, grid):
+        return self.launch
+
+def behaving(launch):
+    made = kernel(double, lambda: [Launch((1,), (torch.arange(8.0)[::2],))])(launch)
+    made.jit = Launcher(launch)
+    return made
+
+@behaving
+def crashes(x):
+    os.abort()
+
+@behaving
+def wrong(x):
+    x.mul_(3)
+
+@behaving
+def right(x):
+    x.add_(x)
+
+@behaving
+def hangs(x):
+    time.sleep(100)
+
+@behaving
+def short_of_memory(x):
+    raise torch.OutOfMemoryError("full")
+"""
+NAMES = ["crashes", "wrong", "right", "hangs", "short_of_memory"]
+
+
+@pytest.fixture
+def planted(tmp_path, monkeypatch):
+    (tmp_path / "planted_kernels.py").write_text(SOURCE)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("ASCEND_STACK_CACHE", str(tmp_path))
+    monkeypatch.delenv("ASCEND_TRITON_KERNELS", raising=False)
+    yield importlib.import_module("planted_kernels")
+    del sys.modules["planted_kernels"]
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    lines = []
+    monkeypatch.setattr(kernels.logger, "warning", lambda text, *args: lines.append(text % args))
+    return lines
+
+
+def test_only_a_right_kernel_is_used_and_verdicts_are_kept(planted, npu, warnings, monkeypatch):
+    check_kernels([getattr(planted, name) for name in NAMES], npu, timeout=3)
+    assert [name for name in NAMES if getattr(planted, name).usable(npu)] == ["right"]
+    causes = ["crashed", "values differ", "hung for 3 s", "OutOfMemoryError"]
+    assert all(cause in line for cause, line in zip(causes, warnings, strict=True))
+    values = torch.ones(3, device=npu)
+    planted.wrong[(1,)](values, num_warps=1)
+    assert values.tolist() == [2, 2, 2]
+
+    asked = []
+    monkeypatch.setattr(
+        kernels, "check_in_child", lambda names, *_: asked.extend(names) or [(names[0], "", True)]
+    )
+    importlib.reload(planted)
+    check_kernels([getattr(planted, name) for name in NAMES], npu)
+    assert asked == ["planted_kernels:short_of_memory"]
+    assert not planted.crashes.usable(npu)
+
+
+def test_the_setting_pins_the_answer(planted, npu, monkeypatch):
+    monkeypatch.setenv("ASCEND_TRITON_KERNELS", "OFF")
+    assert not planted.right.usable(npu)
+    monkeypatch.setenv("ASCEND_TRITON_KERNELS", "on")
+    assert planted.wrong.usable(npu)
+    assert not planted.wrong.usable(torch.device("cpu"))
+    monkeypatch.setenv("ASCEND_TRITON_KERNELS", "yes")
+    with pytest.raises(ValueError, match="check, on or off"):
+        planted.hangs.usable(npu)

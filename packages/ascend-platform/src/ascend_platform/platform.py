@@ -1,0 +1,214 @@
+"""What vLLM asks of a hardware platform.
+
+vLLM imports this file while its own modules are half loaded, so most imports wait for first use.
+"""
+
+import logging
+import os
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch_npu
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from ascend_core import current_chip
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.config.compilation import CUDAGraphCaptureDefaults
+    from vllm.config.kernel import IrOpPriorityConfig
+
+_RAY_LEAVES_DEVICES = "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"
+_ENVIRONMENT = {
+    _RAY_LEAVES_DEVICES: "1",
+    # Triton kernels compile for each batch size, and must not do so inside a capture.
+    "VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME": "0",
+}
+_PACKAGES = ("attn_select", "compiler", "core", "platform", "torchair_models", "uva_buffer")
+
+
+def require_npu() -> None:
+    if torch_npu.npu.device_count() == 0:
+        visible = os.environ.get(AscendPlatform.device_control_env_var)
+        raise RuntimeError(
+            "No Ascend NPU was found. Check that `npu-smi info` lists one and, in a container, "
+            "that /dev/davinci* and the driver are mounted."
+            + ("" if visible is None else f" ASCEND_RT_VISIBLE_DEVICES is {visible!r}.")
+        )
+
+
+class AscendPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "npu"
+    device_type = "npu"
+    dispatch_key = "PrivateUse1"
+    dist_backend = "hccl"
+    ray_device_key = "NPU"
+    device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
+    ray_noset_device_env_vars = [_RAY_LEAVES_DEVICES]  # noqa: RUF012
+    simple_compile_backend = "eager"
+
+    def __init__(self) -> None:
+        vllm_logger = logging.getLogger("vllm")
+        for package in _PACKAGES:
+            logger = logging.getLogger(f"ascend_{package}")
+            if vllm_logger.handlers and not logger.handlers:
+                logger.handlers, logger.propagate = vllm_logger.handlers, vllm_logger.propagate
+                logger.setLevel(vllm_logger.level)
+
+    # Configuration
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from ascend_platform.engine_config import fill_defaults
+
+        fill_defaults(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from ascend_platform.engine_config import finish
+
+        finish(vllm_config)
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        require_npu()
+        return list(current_chip().dtypes)
+
+    @classmethod
+    def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
+        if dtype not in current_chip().dtypes:
+            raise ValueError(f"{cls.get_device_name()} has no {dtype}; pass --dtype float16.")
+
+    # Devices and memory
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return torch_npu.npu.get_device_name(device_id)
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        if not torch_npu.npu.is_initialized():
+            # Asking would initialise the NPU, after which vLLM could not fork its engine.
+            raise NotImplementedError("the NPU's memory size is known only in a worker")
+        return torch_npu.npu.get_device_properties(device_id).total_memory
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return torch_npu.npu.get_device_properties(device_id).vector_core_num
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        torch_npu.npu.set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch_npu.npu.manual_seed_all(seed)
+
+    @classmethod
+    def get_current_memory_usage(cls, device: torch.device | None = None) -> float:
+        torch_npu.npu.empty_cache()
+        torch_npu.npu.reset_peak_memory_stats(device)
+        return torch_npu.npu.max_memory_allocated(device)
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_accelerator_view_from_cpu_tensor(cls, cpu_tensor: torch.Tensor) -> torch.Tensor:
+        from ascend_uva_buffer import device_view
+
+        return device_view(cpu_tensor)
+
+    # Kernels
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's own extension modules are for CUDA."""
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        import ascend_platform.layers  # noqa: F401
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> "IrOpPriorityConfig":
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        fused = ("rms_norm", "fused_add_rms_norm", "rotary_embedding")
+        return IrOpPriorityConfig.with_default(
+            ["native"], **{name: ["ascend", "native"] for name in fused}
+        )
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        from ascend_platform.attention import choose_backend
+
+        return choose_backend(selected_backend, attn_selector_config)
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        return True
+
+    # Compilation and graphs
+
+    @classmethod
+    def get_compile_backend(cls) -> str:
+        from ascend_platform.engine_config import compiler
+
+        return adapter.COMPILER if (adapter := compiler()) else cls.simple_compile_backend
+
+    @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        from ascend_platform.engine_config import compiler
+
+        return adapter.PASS_MANAGER if (adapter := compiler()) else super().get_pass_manager_cls()
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_current_stream_capturing(cls) -> bool:
+        return torch_npu.npu.is_current_stream_capturing()
+
+    def get_cudagraph_capture_defaults(
+        self, vllm_config: "VllmConfig"
+    ) -> "CUDAGraphCaptureDefaults":
+        from vllm.config.compilation import CUDAGraphCaptureDefaults
+
+        return CUDAGraphCaptureDefaults(
+            max_prefill_tokens=512, max_decode_requests=vllm_config.scheduler_config.max_num_seqs
+        )
+
+    @classmethod
+    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
+        from ascend_platform.engine_config import decode_graph_sizes
+
+        return decode_graph_sizes(max_requests)
+
+    # Communication
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "ascend_platform.communicator.HcclCommunicator"
+
+    @classmethod
+    def use_custom_op_collectives(cls) -> bool:
+        return True
+
+    @classmethod
+    def stateless_init_device_torch_dist_pg(
+        cls, backend: str, prefix_store: Any, group_rank: int, group_size: int, timeout: timedelta
+    ) -> torch.distributed.ProcessGroup:
+        from ascend_platform.communicator import stateless_group
+
+        return stateless_group(prefix_store, group_rank, group_size, timeout)

@@ -1,0 +1,61 @@
+"""vLLM's model runner, on an NPU."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch_npu import npu
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from ascend_platform import patches
+from ascend_platform.steady import SteadyDecode, can_run_steadily
+
+
+class AscendRunner(GPUModelRunner):
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        with patches.building_runner():
+            super().__init__(vllm_config, device)
+        self.steady: SteadyDecode | None = None
+
+    @cached_property
+    def main_stream(self) -> torch.Stream:
+        return torch.accelerator.current_stream(self.device)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        with patches.building_runner():
+            super().load_model(*args, **kwargs)
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        with patches.building_runner():
+            super().initialize_kv_cache(*args, **kwargs)
+
+    @torch.inference_mode()
+    def capture_model(self, *, profile_only: bool = False) -> int:
+        self.steady = None
+        with patches.capturing_graphs():
+            used = super().capture_model(profile_only=profile_only)
+        if not (self.cudagraph_manager.graphs and can_run_steadily(self)):
+            return used
+        free_before = npu.mem_get_info()[0]
+        steady = SteadyDecode(self)
+        steady.capture()
+        npu.empty_cache()
+        if not profile_only:
+            self.steady = steady
+        return used + free_before - npu.mem_get_info()[0]
+
+    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        if self.steady is not None and self.steady.start(scheduler_output):
+            return None
+        return super().execute_model(scheduler_output, *args, **kwargs)
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
+        if self.steady is not None and self.steady.started:
+            return self.steady.finish()
+        return super().sample_tokens(grammar_output)
+
+    def shutdown(self) -> None:
+        self.steady = None
+        super().shutdown()

@@ -1,0 +1,28 @@
+"""Torch twins of the Triton kernels in vLLM's runner.
+
+Each twin is the reference that its kernel is checked against on first use, and what runs in its
+place when Triton is absent or the check fails. None reads a device value on the host, so all can
+be captured in graphs. Parameters have the kernel's names, less `_ptr`.
+"""
+
+import torch
+from vllm.triton_utils.dispatcher import register_kernels
+
+from ascend_core import Kernel, check_kernels
+from ascend_platform.runner_kernels import batch, gumbel, logits, logprobs, own
+from ascend_platform.runner_kernels.twin import Twin
+
+KERNELS = [
+    value
+    for module in (batch, gumbel, logits, logprobs, own)
+    for value in vars(module).values()
+    if isinstance(value, Kernel)
+]
+
+
+def install(device: torch.device) -> None:
+    """Check every kernel on this device, and give vLLM the twins of those it cannot use."""
+    check_kernels(KERNELS, device)
+    twins = [each for each in KERNELS if isinstance(each, Twin)]
+    if unusable := {twin.target: twin.stand_in() for twin in twins if not twin.usable(device)}:
+        register_kernels(unusable)

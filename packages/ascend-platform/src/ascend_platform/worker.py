@@ -1,0 +1,81 @@
+"""vLLM's worker, on an NPU."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch_npu
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.mem_utils import MemorySnapshot, format_gib
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.utils import request_memory
+
+from ascend_platform import runner_kernels
+from ascend_platform.platform import require_npu
+from ascend_platform.runner import AscendRunner
+from ascend_uva_buffer import default_mode
+
+logger = init_logger(__name__)
+
+_MAX_PLANE_ELEMENTS = 2**31 - 1  # the attention operator indexes a cache tensor with int32
+
+
+class AscendWorker(Worker):
+    def _validate_triton(self) -> None:
+        """Each Triton kernel of the runner has a torch twin."""
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _make_model_runner(self) -> AscendRunner:
+        return AscendRunner(self.vllm_config, self.device)
+
+    def init_device(self) -> None:
+        self.device = self._claim_device()
+        current_platform.check_if_supports_dtype(self.model_config.dtype)
+        # With JIT on, CANN would compile an operator for each new shape while serving.
+        torch_npu.npu.set_compile_mode(jit_compile=False)
+        runner_kernels.install(self.device)
+        logger.info_once("Host buffers: %s", str(default_mode(self.device)))
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "hccl"
+        )
+        set_random_seed(self.model_config.seed)
+        freeze_gc_heap()
+        torch_npu.npu.empty_cache()
+        self.init_snapshot = MemorySnapshot(device=self.device)
+        self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
+        self._init_workspace_and_model_runner()
+
+    def _claim_device(self) -> torch.device:
+        require_npu()
+        self.local_rank: int = self.parallel_config.get_local_gpu_index(self.local_rank)
+        if (assigned := self.parallel_config.assigned_physical_gpu_ids) is not None:
+            set_assigned_physical_gpu_ids(assigned)
+        elif self.local_rank >= (count := torch_npu.npu.device_count()):
+            raise ValueError(
+                f"Local rank {self.local_rank} has no NPU, as only {count} are visible. Lower the "
+                "parallel sizes, or list more devices in ASCEND_RT_VISIBLE_DEVICES."
+            )
+        index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
+        torch_npu.npu.set_device(index)
+        return torch.device("npu", index)
+
+    @torch.inference_mode()
+    def determine_available_memory(self) -> int:
+        available = super().determine_available_memory()
+        if self.cache_config.kv_cache_memory_bytes:
+            return available
+        # vLLM takes this step only on its own platforms.
+        if envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
+            self.cudagraph_memory_estimate = graphs = self.model_runner.profile_cudagraph_memory()
+            self.available_kv_cache_memory_bytes -= graphs
+            available -= graphs
+            logger.info("Keeping %s GiB for graphs.", format_gib(graphs))
+        layers = self.model_runner.get_kv_cache_layer_configs().values()
+        addressable = sum(2 * _MAX_PLANE_ELEMENTS * layer.spec.dtype.itemsize for layer in layers)
+        return min(available, addressable) if layers else available

@@ -1,0 +1,117 @@
+"""Tiny checkpoints, engines in this process, and transformers as the judge of their tokens."""
+
+import gc
+import os
+import random
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 512
+TINY = {
+    "vocab_size": VOCAB,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    # Large enough that every token depends on the whole context.
+    "initializer_range": 0.12,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+# Kernel timings mean nothing on the simulator, so tests pin the choices as users can.
+PINNED = {
+    "ASCEND_TRITON_KERNELS": "on",
+    "ASCEND_ATTN_DECODE": "vendor",
+    "ASCEND_ATTN_MODE": "static",
+}
+SMALL_ENGINE = {
+    "dtype": "float16",
+    "skip_tokenizer_init": True,
+    "max_model_len": 512,
+    "max_num_seqs": 6,
+    "max_num_batched_tokens": 160,
+    "kv_cache_memory_bytes": 32 << 20,
+}
+UNCOMPILED = {"compilation_config": {"mode": 0}}
+
+
+def checkpoint(folder, model_type, **changes):
+    """Saves a seeded random model in which no bias is zero and no norm weight is one."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | changes))
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.dim() == 1:
+                weight.add_(torch.randn_like(weight) * 0.1)
+    model.half().save_pretrained(folder)
+    return str(folder)
+
+
+@contextmanager
+def engine(model, env=(), **options):
+    """An `LLM` whose scheduler and worker are in this process, shut down afterwards."""
+    from vllm import LLM
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    with mock.patch.dict(os.environ, PINNED | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | dict(env)):
+        llm = LLM(model, **SMALL_ENGINE | options)
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+            del llm
+            cleanup_dist_env_and_memory()
+            torch.compiler.reset()
+            gc.collect()
+
+
+def runner_of(llm):
+    return llm.llm_engine.model_executor.driver_worker.worker.model_runner
+
+
+def prompts(*lengths, seed=0, vocab=VOCAB):
+    chance = random.Random(seed)
+    return [[chance.randrange(2, vocab) for _ in range(length)] for length in lengths]
+
+
+def generate(llm, prompts, counts, **params):
+    """New tokens for each prompt, greedy unless told otherwise. `counts` is one number or a list."""
+    from vllm import SamplingParams
+
+    counts = [counts] * len(prompts) if isinstance(counts, int) else counts
+    params = {"temperature": 0, "ignore_eos": True} | params
+    outputs = llm.generate(
+        [{"prompt_token_ids": prompt} for prompt in prompts],
+        [SamplingParams(max_tokens=count, **params) for count in counts],
+        use_tqdm=False,
+    )
+    return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def reference(model):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+
+def reference_logits(judge, prompt, tokens):
+    """[tokens, vocab]: what transformers predicts at each of `tokens`, given those before it."""
+    with torch.inference_mode():
+        return judge(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+
+
+def assert_greedy(judge, prompts, outputs, tie=0.02):
+    """Each token is transformers' first choice, or within `tie` of it: 16-bit logits round."""
+    assert len(prompts) == len(outputs)
+    for prompt, tokens in zip(prompts, outputs, strict=True):
+        logits = reference_logits(judge, prompt, tokens)
+        behind = logits.amax(1) - logits[range(len(tokens)), tokens]
+        assert behind.max() <= tie, f"prompt of {len(prompt)}: {tokens} trail the best by {behind}"
