@@ -31,6 +31,7 @@ _LISTED = {
     "_npu_paged_attention": "duo",
     "_npu_paged_attention_splitfuse": "duo",
     "_npu_reshape_and_cache": "duo",
+    "mindiesd.la": "a2 a3",  # laser attention, where MindIE-SD has been imported
     "npu_add_rms_norm": "duo a2 a3 a5",
     "npu_add_rms_norm_dynamic_quant": "a2 a3",
     "npu_add_rms_norm_quant": "duo a2 a3",
