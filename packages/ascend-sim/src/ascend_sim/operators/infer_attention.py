@@ -13,8 +13,7 @@ from ascend_sim.operators.registry import A2_ONWARD, Compute, operator
 _PLAIN = ("BSH", "BSND", "BNSD")
 _LAYOUTS = (*_PLAIN, "BNSD_BSND", "TND", "NTD", "NTD_TND")
 _LATENT_LAYOUTS = (*_PLAIN, "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND", "TND_NTD")
-# (query and key, value). 64 with grouped queries and 256 rest on assumptions.
-_PACKED_HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (192, 192), (256, 256))
+_PACKED_HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (192, 192))  # (query and key, value)
 
 _V1 = {
     "query_lengths": "actual_seq_lengths",
@@ -96,6 +95,10 @@ def fused_infer_attention(call: Call) -> Callable[[], tuple[Tensor, Tensor | Non
     key_spans = _key_spans(call, key, len(query_spans[0]), packed)
     if decode:
         call.size("key_lengths", "a length", max(key_spans[1]), 0, 262144)
+    elif table is not None and not (packed or has_rope or head_size in (64, 128)):
+        # The page asks this of every paged call; only this kernel is seen to check it.
+        blocks = sum(-(-length // key.shape[1]) for length in key_spans[1])
+        call.size("key", "blocks (a shared one counts for each request)", len(key), blocks)
     before, after = (arguments.get(name, UNLIMITED) for name in ("pre_tokens", "next_tokens"))
     band = read.band_of(mode, mask is not None and not decode, before, after)
     batch = Batch(*query_spans, *key_spans, band)
@@ -170,8 +173,17 @@ def _check_head_sizes(call: Call, size: int, value_size: int, packed: bool, grou
     paged = arguments["block_table"] is not None
     wide_value = not (paged or grouped) and arguments["input_layout"] == "TND"
     allowed = [pair for pair in _PACKED_HEAD_SIZES if wide_value or pair != (192, 192)]
-    limit = f"needs (key, value) head sizes among {allowed} in a packed layout"
-    call.require(sizes in allowed, "query", limit, sizes)
+    # CANN has a kernel that the page leaves out: see the assumption on TND head sizes.
+    any_size = (
+        size == value_size <= 256
+        and (arguments["input_layout"], arguments["key"].ndim) == ("TND", 3)
+        and arguments["sparse_mode"] in (0, 3, 4)
+        and arguments["inner_precise"] == 0
+        and arguments["block_size"] <= 512
+        and arguments.get("learnable_sink") is None
+    )
+    limit = f"needs (key, value) head sizes among {allowed}, or in plain TND equal ones up to 256"
+    call.require(any_size or sizes in allowed, "query", limit, sizes)
     call.absent("pse_shift", "in a packed layout")
     if not grouped:
         when = "in a packed layout with as many KV heads as query heads"
