@@ -57,9 +57,12 @@ class Memory:
             self._returned.record(self.timeline.stream)
             self.lent = True
         elif nbytes:
-            slot = self.staging.take(nbytes)
+            slot = self.staging.ready
+            if slot is None or slot.nbytes != nbytes:
+                slot = self.staging.select(nbytes)
             slot.array[:] = source
             target.copy_(slot.tensor, True)
+            self.staging.advance()
 
     def reclaim(self) -> None:
         if not self._returned.query():

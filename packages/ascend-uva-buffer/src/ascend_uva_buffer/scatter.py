@@ -35,13 +35,14 @@ class Scatter:
         """Indices may repeat: each copy of a block carries the host's present bytes."""
         count = len(indices)
         packet = self._packets.get((count, block_bytes)) or self._new_packet(count, block_bytes)
-        slot = self._memory.staging.take(packet.nbytes)
-        np.ndarray(count, np.int64, slot.array)[:] = indices
+        slot = self._memory.staging.select(packet.nbytes)
+        slot.words[:count] = indices
         values = np.ndarray((count, block_bytes), np.uint8, slot.array, packet.split)
         # Under the default mode, NumPy would gather into a temporary first.
         packet.host_blocks.take(indices, 0, values, "clip")
         packet.landing.copy_(slot.tensor, True)
         packet.gpu_blocks.index_copy_(0, packet.indices, packet.values)
+        self._memory.staging.advance()
 
     @torch.inference_mode(False)
     def _new_packet(self, count: int, block_bytes: int) -> Packet:

@@ -3,6 +3,7 @@
 from collections import deque
 from functools import partial
 
+import numpy as np
 import torch
 
 from ascend_uva_buffer.devices import Timeline, host_bytes
@@ -23,6 +24,7 @@ class Slot:
     def __init__(self, memory: torch.Tensor) -> None:
         self._memory = memory
         self._array = memory.numpy()
+        self.words = self._array.view(np.int64)
         self.resize(len(memory))
 
     def resize(self, nbytes: int) -> None:
@@ -65,19 +67,26 @@ class Shelf:
 
 
 class Staging:
+    """Fill the slot from `select`, queue the copy from it, then call `advance`."""
+
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._shelves: dict[int, Shelf] = {}
+        # What `select` would give for the last size, so that a steady caller need not ask.
+        self.ready: Slot | None = None
 
-    def take(self, nbytes: int) -> Slot:
-        """A slot that nothing reads. Queue the copy from it before taking the next."""
+    def select(self, nbytes: int) -> Slot:
         bits = ((nbytes - 1) | (MIN_SLOT_BYTES - 1)).bit_length()
-        shelf = self._shelves.get(bits)
-        if shelf is None:
-            shelf = self._shelves[bits] = Shelf(1 << bits, self._timeline)
+        if bits not in self._shelves:
+            self._shelves[bits] = Shelf(1 << bits, self._timeline)
+        self._shelf = shelf = self._shelves[bits]
         if not shelf.free:
             shelf.refill()
-        slot = shelf.free.pop()
+        self.ready = slot = shelf.free[-1]
         if slot.nbytes != nbytes:
             slot.resize(nbytes)
         return slot
+
+    def advance(self) -> None:
+        """Runs while the copy is in flight, so it does not delay the device."""
+        self.select(self._shelf.free.pop().nbytes)
