@@ -1,0 +1,79 @@
+"""Graph capture, and small device tensors that are made once and are safe to capture."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+_KEPT_BYTES = 64 << 20
+_KEPT_COUNT = 1024
+
+
+@cache
+def capture_test(device_type: str) -> Callable[[], bool]:
+    """A function that says whether the current stream is being captured."""
+    if device_type == "cpu":
+        return bool
+    return torch.get_device_module(device_type).is_current_stream_capturing
+
+
+def synchronize(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize(device)
+
+
+def upload(values: Sequence[int], device: torch.device) -> Tensor:
+    """An int32 vector. A graph cannot copy from pageable memory, so there it is filled instead."""
+    if capture_test(device.type)():
+        return torch.cat([torch.full((1,), n, dtype=torch.int32, device=device) for n in values])
+    return torch.tensor(values, dtype=torch.int32).to(device)
+
+
+class Constant:
+    """Calling it gives `make()`, made again only if newer constants have pushed it out."""
+
+    def __init__(self, device: torch.device, make: Callable[[], Any]) -> None:
+        self._device = device
+        self._make = make
+        self._capturing = capture_test(device.type)
+        self._value: Any = None
+        self._bytes = 0
+
+    def __call__(self) -> Any:
+        value = self._value
+        if self._capturing():
+            if value is None:
+                # It has no content until the graph is replayed, so nothing else may use it.
+                return self._make()
+            _captured[id(value)] = value
+        elif value is None:
+            value = self._value = self._make()
+            self._bytes = sum(each.nbytes for each in tree_leaves(value))
+            # Other streams may be about to read this one, or still reading those that go.
+            synchronize(self._device)
+            with _lock:
+                _made.append(self)
+                excess = sum(each._bytes for each in _made) - _KEPT_BYTES
+                while len(_made) > _KEPT_COUNT or (len(_made) > 2 and excess > 0):
+                    oldest = _made.popleft()
+                    oldest._value = None
+                    excess -= oldest._bytes
+        return value
+
+
+def release_large_constants() -> None:
+    """After timing, the masks that only the losers read would otherwise stay."""
+    with _lock:
+        for each in [each for each in _made if each._bytes > _KEPT_BYTES // 8]:
+            synchronize(each._device)
+            each._value = None
+            _made.remove(each)
+
+
+_lock = threading.Lock()
+_made: deque[Constant] = deque()
+_captured: dict[int, Any] = {}  # a graph holds their addresses for as long as it lives

@@ -1,0 +1,34 @@
+"""What can go wrong, and which failures say nothing about a kernel."""
+
+import torch
+
+
+class ParametersInvalid(ValueError, RuntimeError):
+    """The caller's mistake. It has MindIE-SD's name, and torch's handlers catch it too."""
+
+
+class Unsupported(Exception):
+    """A kernel cannot take this problem. The message says why."""
+
+
+class Unsuited(Unsupported):
+    """As above, but a model that names the kernel for all its layers gets the default here."""
+
+
+def require(condition: object, reason: str) -> None:
+    """For a kernel's limits: raises `Unsupported(reason)` unless the condition holds."""
+    if not condition:
+        raise Unsupported(reason)
+
+
+def is_passing(error: Exception) -> bool:
+    """Whether the same call may well work later."""
+    # CANN and cuDNN report a failed workspace allocation as a plain RuntimeError.
+    signs = ("out of memory", "can't allocate memory", "alloc_failed", "207001")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError | OSError) or any(
+        sign in str(error).lower() for sign in signs
+    )
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

@@ -1,0 +1,1 @@
+"""The built-in kernels, and how a kernel describes itself."""
