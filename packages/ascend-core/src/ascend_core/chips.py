@@ -59,6 +59,7 @@ _LISTED = {
     "npu_rms_norm": "duo a2 a3 a5",
     "npu_rms_norm_quant": "duo a2 a3 a5",
     "npu_rotary_mul": "duo a2 a3",
+    "npu_rotary_mul with any head size": "a2 a3",  # elsewhere 128 only, and less broadcasting
     "npu_scatter_pa_kv_cache": "a2 a3",
     "npu_swiglu": "duo a2 a3 a5",
     "npu_swiglu_quant": "a2 a3 a5",
