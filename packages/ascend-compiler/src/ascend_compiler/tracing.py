@@ -1,0 +1,83 @@
+"""From any FX graph or function to a graph of operators, without running anything.
+
+Tracing stops above the dispatcher and decomposes nothing: `silu`, `linear` and attention stay the
+single operators that eager mode launches, and in-place operators stay in place.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext, tracing
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+
+# vLLM's overloads that may reuse their inputs' memory. Their callers use only the results.
+_DONATING = re.compile(r"vllm_ir\.\w+\.maybe_inplace")
+
+
+def faked(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
+    """The inputs in one fake mode. vLLM makes a new mode for each size that it compiles."""
+    modes = (x.fake_mode for x in inputs if isinstance(x, FakeTensor))
+    context = TracingContext.try_get()
+    mode = next(modes, None) or (context and context.fake_mode)
+    mode = mode or FakeTensorMode(shape_env=ShapeEnv())
+
+    def fake(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor) or getattr(x, "fake_mode", None) is mode:
+            return x
+        return mode.from_tensor(x, static_shapes=True)
+
+    return mode, [fake(x) for x in inputs]
+
+
+@contextmanager
+def pretending(mode: FakeTensorMode) -> Iterator[None]:
+    """Operators called inside work out shapes only."""
+    with (
+        tracing(TracingContext(mode)),
+        mode,
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+        enable_python_dispatcher(),
+    ):
+        yield
+
+
+def trace(
+    function: Callable[..., Any], inputs: Sequence[Any], mode: FakeTensorMode
+) -> fx.GraphModule:
+    """The traced graph returns the leaves of the function's result, as a tuple."""
+    call = _Runner(function).run if isinstance(function, fx.GraphModule) else function
+
+    def flat(*args: Any) -> tuple[Any, ...]:
+        return tuple(pytree.tree_leaves(call(*args)))
+
+    # Restores the gradient mode, which a graph may switch for good.
+    with pretending(mode), torch.set_grad_enabled(torch.is_grad_enabled()):
+        traced = make_fx(flat, pre_dispatch=True, _allow_non_fake_inputs=True)(*inputs)
+    traced.graph.set_codegen(fx.CodeGen())
+    for placeholder, value in zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        placeholder.meta["val"] = value
+    output = traced.graph.output_node()
+    output.args = (tuple(output.args[0]),)
+    return traced
+
+
+class _Runner(fx.Interpreter):
+    def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # The method would vanish on a fake tensor that looks contiguous, but torch_npu's operators
+        # do not always give their results the strides that torch predicts.
+        if target == "contiguous":
+            return torch.ops.aten.contiguous.default(*args, **kwargs)
+        return super().call_method(target, args, kwargs)
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _DONATING.fullmatch(str(target)):
+            target = target.overloadpacket.default
+        return super().call_function(target, args, kwargs)
