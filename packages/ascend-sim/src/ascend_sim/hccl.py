@@ -1,0 +1,2 @@
+ENTRY_POINTS = {}
+exchange = None
