@@ -13,26 +13,26 @@ def swish_gate(x: Tensor, dim: int = -1, left: bool = True) -> Tensor:
 
 
 @operator("npu_swiglu", EVERY_CHIP, source="op-plugin (beta) torch_npu-npu_swiglu.md")
-def swiglu(call: Call, self: Tensor, dim: int) -> Compute:
-    call.dtype("self", *FLOAT)
-    call.rank("self", 1, 8)
-    call.not_empty("self")
-    call.contiguous("self")
-    call.size("self", "a split axis", self.shape[dim], step=32 if call.chip == "duo" else 2)
-    return lambda: swish_gate(self, dim).to(self.dtype)
+def swiglu(call: Call, input: Tensor, dim: int) -> Compute:
+    call.dtype("input", *FLOAT)
+    call.rank("input", 1, 8)
+    call.not_empty("input")
+    call.contiguous("input")
+    call.size("input", "a split axis", input.shape[dim], step=32 if call.chip == "duo" else 2)
+    return lambda: swish_gate(input, dim).to(input.dtype)
 
 
 @operator("npu_gelu", EVERY_CHIP)
-def gelu(call: Call, self: Tensor, approximate: str) -> Compute:
-    call.dtype("self", *FLOAT)
+def gelu(call: Call, input: Tensor, approximate: str) -> Compute:
+    call.dtype("input", *FLOAT)
     call.among("approximate", ("none", "tanh"))
-    return lambda: functional.gelu(self, approximate=approximate)
+    return lambda: functional.gelu(input, approximate=approximate)
 
 
 @operator("npu_fast_gelu", EVERY_CHIP)
-def fast_gelu(call: Call, self: Tensor) -> Compute:
-    call.dtype("self", *FLOAT)
-    return lambda: (self * (1.702 * self.float()).sigmoid()).to(self.dtype)
+def fast_gelu(call: Call, input: Tensor) -> Compute:
+    call.dtype("input", *FLOAT)
+    return lambda: (input * (1.702 * input.float()).sigmoid()).to(input.dtype)
 
 
 def _gelu_gate(gate: Tensor, linear: Tensor, approximate: str) -> tuple[Tensor, Tensor]:
@@ -52,15 +52,15 @@ def gelu_mul(call: Call, input: Tensor, approximate: str) -> Compute:
 
 
 @operator("npu_geglu", EVERY_CHIP, source="its docstring")
-def geglu(call: Call, self: Tensor, dim: int, approximate: int, activate_left: bool) -> Compute:
-    call.dtype("self", *FLOAT)
+def geglu(call: Call, input: Tensor, dim: int, approximate: int, activate_left: bool) -> Compute:
+    call.dtype("input", *FLOAT)
     call.among("approximate", (0, 1))
-    call.size("self", "a split axis", self.shape[dim], step=2)
-    gate, linear = self.chunk(2, dim)[:: 1 if activate_left else -1]
+    call.size("input", "a split axis", input.shape[dim], step=2)
+    gate, linear = input.chunk(2, dim)[:: 1 if activate_left else -1]
     return lambda: _gelu_gate(gate, linear, "tanh" if approximate else "none")
 
 
 @operator("npu_silu", EVERY_CHIP, source="op-plugin (beta) torch_npu-npu_silu.md")
-def silu(call: Call, self: Tensor) -> Compute:
-    call.dtype("self", *FLOAT)
-    return lambda: functional.silu(self)
+def silu(call: Call, input: Tensor) -> Compute:
+    call.dtype("input", *FLOAT)
+    return lambda: functional.silu(input)

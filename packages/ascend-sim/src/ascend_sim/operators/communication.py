@@ -75,10 +75,10 @@ def mm_all_reduce(
     return compute
 
 
-_SELF = {"x1": "self"}
+_INPUT = {"x1": "input"}
 
 
-@operator("npu_mm_reduce_scatter_base", "a2 a3", also="hcom comm_mode", nz="x2", spelling=_SELF)
+@operator("npu_mm_reduce_scatter_base", "a2 a3", also="hcom comm_mode", nz="x2", spelling=_INPUT)
 def mm_reduce_scatter(
     call: Call, x1: Tensor, x2: Tensor, world_size: int, bias: Tensor | None
 ) -> Compute:
@@ -93,7 +93,7 @@ def mm_reduce_scatter(
     return compute
 
 
-@operator("npu_all_gather_base_mm", "a2 a3", also="hcom world_size", nz="x2", spelling=_SELF)
+@operator("npu_all_gather_base_mm", "a2 a3", also="hcom world_size", nz="x2", spelling=_INPUT)
 def all_gather_mm(
     call: Call,
     x1: Tensor,

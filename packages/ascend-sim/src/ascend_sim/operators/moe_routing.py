@@ -155,6 +155,7 @@ def _weighted_sum(rows: Tensor, weights: Tensor | None) -> Tensor:
 
 
 @operator("npu_moe_token_unpermute", A2_ONWARD, source="its docstring")
+@operator("_npu_moe_token_unpermute", A2_ONWARD, source="npu_moe_token_unpermute's docstring")
 def token_unpermute(
     call: Call, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None
 ) -> Compute:
@@ -166,11 +167,12 @@ def token_unpermute(
     call.size("probs", "experts per token", top_k, 1, 512)
     call.require(probs is None or probs.numel() == pairs, "probs", f"must have {pairs} elements")
 
-    def compute() -> Tensor:
+    def compute() -> tuple[Tensor, Tensor]:
         call.indices("sorted_indices", sorted_indices, 0, pairs)
         call.unique("sorted_indices", sorted_indices)
         rows = permuted_tokens[sorted_indices.view(-1, top_k)].float()
-        return _weighted_sum(rows, probs).to(permuted_tokens.dtype)
+        # The inner operator also hands back its input, for the backward pass.
+        return _weighted_sum(rows, probs).to(permuted_tokens.dtype), permuted_tokens
 
     return compute
 

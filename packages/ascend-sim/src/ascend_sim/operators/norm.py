@@ -33,30 +33,30 @@ def check_residual(call: Call, x1: Tensor, gamma: Tensor) -> None:
 
 
 @operator("npu_rms_norm", EVERY_CHIP, source=_RMS_PAGE)
-def rms_norm(call: Call, self: Tensor, gamma: Tensor, epsilon: float) -> Compute:
-    call.dtype("self", *FLOAT)
-    call.dtype("gamma", *((self.dtype,) if call.chip == "duo" else (self.dtype, F32)))
-    call.rank("self", 2, 8)
-    check_gamma(call, self, gamma)
+def rms_norm(call: Call, input: Tensor, gamma: Tensor, epsilon: float) -> Compute:
+    call.dtype("input", *FLOAT)
+    call.dtype("gamma", *((input.dtype,) if call.chip == "duo" else (input.dtype, F32)))
+    call.rank("input", 2, 8)
+    check_gamma(call, input, gamma)
 
     def compute() -> tuple[Tensor, Tensor]:
-        y, rstd = normalise(self, gamma, epsilon)
-        return y.to(self.dtype), rstd
+        y, rstd = normalise(input, gamma, epsilon)
+        return y.to(input.dtype), rstd
 
     return compute
 
 
 @operator("npu_gemma_rms_norm", A2_ONWARD, source="its docstring")
-def gemma_rms_norm(call: Call, self: Tensor, gamma: Tensor, epsilon: float) -> Compute:
-    call.dtype("self", *FLOAT)
-    call.dtype("gamma", self.dtype)
-    call.contiguous("self gamma")
-    call.not_empty("self")
-    check_gamma(call, self, gamma)
+def gemma_rms_norm(call: Call, input: Tensor, gamma: Tensor, epsilon: float) -> Compute:
+    call.dtype("input", *FLOAT)
+    call.dtype("gamma", input.dtype)
+    call.contiguous("input gamma")
+    call.not_empty("input")
+    check_gamma(call, input, gamma)
 
     def compute() -> tuple[Tensor, Tensor]:
-        y, rstd = normalise(self, gamma.float() + 1, epsilon)
-        return y.to(self.dtype), rstd
+        y, rstd = normalise(input, gamma.float() + 1, epsilon)
+        return y.to(input.dtype), rstd
 
     return compute
 

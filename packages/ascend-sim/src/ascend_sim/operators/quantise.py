@@ -45,26 +45,26 @@ def dynamic_quant(call: Call, input: Tensor, smooth_scales: Tensor | None) -> Co
 
 @operator("npu_quantize", EVERY_CHIP, also="dtype")
 def quantize(
-    call: Call, self: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, div_mode: bool
+    call: Call, input: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, div_mode: bool
 ) -> Compute:
-    call.dtype("self", *FLOAT)
+    call.dtype("input", *FLOAT)
     check_int8_target(call, "dtype")
     if div_mode:
-        call.size("axis", "a value", axis, -self.ndim, self.ndim - 1)
+        call.size("axis", "a value", axis, -input.ndim, input.ndim - 1)
         call.dtype("scales", F32, BF16)
         call.dtype("zero_points", I8, torch.uint8, I32, BF16)
     else:
-        call.size("axis", "a value", axis, -1 if call.chip == "duo" else -2, self.ndim - 1)
-        call.dtype("scales zero_points", self.dtype)
+        call.size("axis", "a value", axis, -1 if call.chip == "duo" else -2, input.ndim - 1)
+        call.dtype("scales zero_points", input.dtype)
         axis = min(axis, -1)
-    along = [size if n == axis % self.ndim else 1 for n, size in enumerate(self.shape)]
-    call.shape("scales", (1,), (self.shape[axis],), *([] if div_mode else [along, [1] * self.ndim]))
+    along = [size if n == axis % input.ndim else 1 for n, size in enumerate(input.shape)]
+    call.shape("scales", (1,), (input.shape[axis],), *([] if div_mode else [along, [1] * input.ndim]))
     call.shape("zero_points", scales.shape)
     shape = along if scales.numel() > 1 else []
 
     def compute() -> Tensor:
         factor = scales.reshape(shape)
-        scaled = self.float() / factor if div_mode else self.float() * factor
+        scaled = input.float() / factor if div_mode else input.float() * factor
         return to_int8(scaled, None if zero_points is None else zero_points.reshape(shape))
 
     return compute

@@ -19,27 +19,27 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> Tensor:
 
 
 @operator("npu_rotary_mul", EVERY_CHIP)
-def rotary_mul(call: Call, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Compute:
-    call.dtype("self", *FLOAT)
-    call.dtype("r1 r2", self.dtype)
-    call.rank("self", 3, 4)
+def rotary_mul(call: Call, input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Compute:
+    call.dtype("input", *FLOAT)
+    call.dtype("r1 r2", input.dtype)
+    call.rank("input", 3, 4)
     call.among("rotary_mode", ("half",) if call.chip == "duo" else ("half", "interleave"))
-    call.size("self", "a head size", self.shape[-1], 2, 894, 2)
+    call.size("input", "a head size", input.shape[-1], 2, 894, 2)
     if call.chip == "duo":
-        call.shape("self", (None, None, None, 128))
+        call.shape("input", (None, None, None, 128))
     call.shape("r2", r1.shape)
     # The layout is not passed, so the call is legal if it is legal in any.
     fits = []
-    for layout in ("TND",) if self.ndim == 3 else ("BNSD", "BSND", "SBND"):
-        size = dict(zip(layout, self.shape, strict=True))
+    for layout in ("TND",) if input.ndim == 3 else ("BNSD", "BSND", "SBND"):
+        size = dict(zip(layout, input.shape, strict=True))
         batch, heads = size.get("B", 1), size["N"]
         half = rotary_mode == "half"
         if (max(batch, heads) if half else batch * heads) < 1000:
             shared = ("BN", "N", "") if half and call.chip != "duo" else ("BN",)
             fits += [tuple(1 if a in axes else size[a] for a in layout) for axes in shared]
-    call.require(fits, "self", "needs batch and heads below 1000 (their product, to interleave)")
+    call.require(fits, "input", "needs batch and heads below 1000 (their product, to interleave)")
     call.shape("r1", *dict.fromkeys(fits))
-    return lambda: rotate(self, r1, r2, rotary_mode).to(self.dtype)
+    return lambda: rotate(input, r1, r2, rotary_mode).to(input.dtype)
 
 
 @operator(
