@@ -1,0 +1,1 @@
+"""Drives whole vLLM engines for decode.py and versus.py. It runs in the peer's environment too."""
