@@ -77,7 +77,7 @@ def rotary_embedding(
         key.flatten(1),
         cos_sin_cache,
         head_size,
-        rotary_mode="half" if is_neox else "interleaved",
+        rotary_mode="half" if is_neox else "interleave",
     )
     return rotated_query.view_as(query), rotated_key.view_as(key)
 
@@ -86,7 +86,11 @@ def rotary_embedding(
 class SwiGlu(SiluAndMul):
     def forward_oot(self, x: Tensor) -> Tensor:
         # The 310P's kernel needs this alignment, and every real model has it.
-        return torch_npu.npu_swiglu(x) if x.shape[-1] % 32 == 0 else self.forward_native(x)
+        return (
+            torch_npu.npu_swiglu(x.contiguous())
+            if x.shape[-1] % 32 == 0
+            else self.forward_native(x)
+        )
 
 
 # Registering renames the operator, and `custom_ops` entries such as "+silu_and_mul" would miss it.

@@ -17,6 +17,9 @@ class AscendRunner(GPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         with patches.building_runner():
             super().__init__(vllm_config, device)
+        # Outputs are small, and on a second stream the memory of those that nobody waits for
+        # (warm-up, other ranks) would be reused while it is being read.
+        self.output_copy_stream = self.main_stream
         self.steady: SteadyDecode | None = None
 
     @cached_property

@@ -16,6 +16,6 @@ def choose_backend(selected: Any, wanted: Any) -> str:
         raise ValueError(
             f"Ascend attention cannot run this model: {'; '.join(reasons)}. It needs --dtype "
             "bfloat16 or float16, --kv-cache-dtype auto, and a head size that is a multiple of 16 "
-            f"up to 512; this layer has {wanted.dtype} and head size {wanted.head_size}."
+            f"up to 256; this layer has {wanted.dtype} and head size {wanted.head_size}."
         )
     return f"{PagedBackend.__module__}.{PagedBackend.__name__}"

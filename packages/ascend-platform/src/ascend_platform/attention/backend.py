@@ -40,7 +40,11 @@ class PagedBackend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % 16 == 0 and head_size <= 512
+        return head_size % 16 == 0 and head_size <= 256
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
 
     @classmethod
     def supports_kv_connector(cls) -> bool:
@@ -83,7 +87,16 @@ class PagedAttention(AttentionImpl):
             "num_query_heads": num_heads,
             "num_key_value_heads": self.num_kv_heads,
             "softmax_scale": self.scale,
+            "input_layout": "TND",
+            "sparse_mode": 3,  # causal, aligned at the last key
         }
+        self.window = sliding_window
+        if sliding_window is not None:
+            self._constants |= {
+                "sparse_mode": 4,
+                "pre_tokens": sliding_window - 1,
+                "next_tokens": 0,
+            }
 
     def kv_planes(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
         """Keys and values, each [blocks, block size, KV heads * head size]."""
@@ -123,30 +136,31 @@ class PagedAttention(AttentionImpl):
         keys, values = self.kv_planes(kv_cache)
         if step.splits:
             paged = keys, values, step.block_table, step.seq_lens
-            return paged_decode(query, *paged, scale=self.scale, splits=step.splits, out=output)
+            options = {"scale": self.scale, "window": self.window, "splits": step.splits}
+            return paged_decode(query, *paged, **options, out=output)
 
-        query = query.contiguous()
-        for call in step.calls:
-            arguments = {
-                "query": query[call.tokens].unflatten(0, call.shape),
-                "key": keys,
-                "value": values,
-                "block_size": keys.shape[1],
-                **self._constants,
-                **call.arguments,
-            }
-            outputs = {
-                "attention_out": output[call.tokens].unflatten(0, call.shape),
-                "softmax_lse": output.new_empty(1, dtype=torch.float32),
-            }
-            if (graph := capturing()) is None:
-                _FUSED_ATTENTION(**arguments, **outputs)
-                continue
+        live = output
+        if (tokens := step.query_ends[-1]) < len(query):
+            # Rows left as they were could hold NaN, which quantising would spread to real rows.
+            output[tokens:].zero_()
+            query, live = query[:tokens], output[:tokens]
+        arguments = {
+            "query": query.contiguous(),
+            "key": keys,
+            "value": values,
+            "atten_mask": step.mask,
+            "actual_seq_qlen": step.query_ends,
+            "actual_seq_kvlen": step.lengths.values,
+            "block_table": step.block_table,
+            "block_size": keys.shape[1],
+            **self._constants,
+        }
+        outputs: dict[str, Any] = {"out": [live, step.unused_lse]}
+        if (graph := capturing()) is None:
+            _FUSED_ATTENTION(**arguments, **outputs)
+        else:
             largest = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace
-            kind = query.shape, keys.shape
+            kind = query.shape, keys.shape, self.window
             outputs["workspace"] = graph.workspace(kind, partial(largest, **arguments))
             graph.add_task(_FUSED_ATTENTION, arguments | outputs, "actual_seq_kvlen", step.lengths)
-        # Rows left as they were could hold NaN, which quantising would spread to real rows.
-        if (written := step.calls[-1].tokens.stop) < len(output):
-            output[written:].zero_()
         return output
