@@ -1,5 +1,7 @@
 """SwiGLU, GELU and their kin."""
 
+import os
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -27,6 +29,14 @@ def gelu(call: Call, input: Tensor, approximate: str) -> Compute:
     call.dtype("input", *FLOAT)
     call.among("approximate", ("none", "tanh"))
     return lambda: functional.gelu(input, approximate=approximate)
+
+
+@operator("aten::gelu", EVERY_CHIP, source="op-plugin torch_npu-npu_gelu.md", nz="self")
+def aten_gelu(call: Call, self: Tensor, approximate: str) -> Compute:
+    """Before A5, torch_npu uses the tanh form whichever is asked for."""
+    heeded = call.chip == "a5" or os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1"
+    call.dtype("self", *FLOAT)
+    return lambda: functional.gelu(self, approximate=approximate if heeded else "tanh")
 
 
 @operator("npu_fast_gelu", EVERY_CHIP)

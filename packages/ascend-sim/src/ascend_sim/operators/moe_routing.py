@@ -15,16 +15,19 @@ def _best(scores: Tensor, count: int) -> Tensor:
 
 
 @operator("npu_moe_gating_top_k_softmax", A2_ONWARD)
-def gating_top_k_softmax(call: Call, x: Tensor, k: int) -> Compute:
+def gating_top_k_softmax(call: Call, x: Tensor, finished: Tensor | None, k: int) -> Compute:
     call.dtype("x", *FLOAT)
+    call.dtype("finished", torch.bool)
     call.rank("x", 2, 3)
+    call.shape("finished", x.shape[:-1])
     call.size("k", "a value", k, 1, min(x.shape[-1], 1024))
 
     def compute() -> tuple[Tensor, ...]:
         scores = x.float().softmax(-1)
         chosen = _best(scores, k)
         rows = torch.arange(chosen.numel(), dtype=I32).view(k, -1).T.reshape(chosen.shape)
-        return scores.gather(-1, chosen).to(x.dtype), chosen.to(I32), rows
+        ids = chosen if finished is None else chosen.masked_fill(finished[..., None], x.shape[-1])
+        return scores.gather(-1, chosen).to(x.dtype), ids.to(I32), rows
 
     return compute
 
@@ -188,6 +191,7 @@ def finalize_routing(
     expanded_src_to_dst_row: Tensor,
     export_for_source_row: Tensor | None,
     drop_pad_mode: int | None,
+    k: int | None,
 ) -> Compute:
     source, index, experts = expanded_permuted_rows, expanded_src_to_dst_row, export_for_source_row
     call.among("drop_pad_mode", (None, *range(4)))
@@ -199,6 +203,7 @@ def finalize_routing(
     call.shape("expanded_permuted_rows", (None,) * 3 if may_drop else (len(index), None))
     call.rank("scales", 2)
     top_k, hidden = 1 if scales is None else scales.shape[1], source.shape[-1]
+    call.models(k in (None, 1, top_k), "k", "a count other than that of `scales`")
     tokens = len(index) // top_k
     call.shape("scales export_for_source_row", (tokens, top_k))
     call.shape("skip1 skip2", (tokens, hidden))

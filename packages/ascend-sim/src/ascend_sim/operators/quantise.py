@@ -58,7 +58,9 @@ def quantize(
         call.dtype("scales zero_points", input.dtype)
         axis = min(axis, -1)
     along = [size if n == axis % input.ndim else 1 for n, size in enumerate(input.shape)]
-    call.shape("scales", (1,), (input.shape[axis],), *([] if div_mode else [along, [1] * input.ndim]))
+    call.shape(
+        "scales", (1,), (input.shape[axis],), *([] if div_mode else [along, [1] * input.ndim])
+    )
     call.shape("zero_points", scales.shape)
     shape = along if scales.numel() > 1 else []
 
