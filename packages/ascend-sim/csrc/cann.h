@@ -71,8 +71,17 @@ typedef struct {
     int64_t worked, synchronised;
     Stream *stream; /* Of the last launch or copy. */
     int64_t device, capturing, relaxed;
+    int64_t replaying; /* These launches stand for the inside of a Graph Engine graph. */
 } Thread;
 
+enum { MAX_RANK = 8 };
+
+typedef struct {
+    char *storage;
+    int64_t offset, dtype, rank, shape[MAX_RANK + 2];
+} Tensor;
+
+extern _Thread_local Tensor last_tensors[2]; /* The newest first. */
 extern State sim_state;
 extern _Thread_local Thread this_thread;
 

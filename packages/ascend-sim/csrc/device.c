@@ -128,6 +128,8 @@ int aclrtGetStreamResLimit(Stream *stream, int vector, uint32_t *cores) {
     return aclrtGetResInCurrentThread(vector, cores);
 }
 
+uint32_t HcclGetCommConfigCapability(void) { return 12; /* Every field of HcclCommConfig. */ }
+
 /* Asked only for the default of just-in-time operator compilation. */
 size_t aclGetCompileoptSize(int option) { return sizeof "disable"; }
 

@@ -1,20 +1,18 @@
-/* The one kernel whose answer torch_npu needs on the host: the storage shape after a format cast. */
+/* Tensor descriptions, and the one answer that torch_npu needs from them: a format's storage shape. */
 #include "cann.h"
 
-enum { MAX_RANK = 8, ND = 2, FRACTAL_NZ = 29, FRACTAL_ROWS = 16 };
+enum { ND = 2, FRACTAL_NZ = 29, FRACTAL_ROWS = 16 };
 
-typedef struct {
-    int64_t rank, shape[MAX_RANK + 2];
-    int dtype;
-} Tensor;
+_Thread_local Tensor last_tensors[2];
 
-/* torch_npu describes the tensor just before it asks, so remembering the last one is enough. */
-Tensor *aclCreateTensor(const int64_t *shape, uint64_t rank, int dtype) {
-    static _Thread_local Tensor last;
-    last.rank = rank;
-    last.dtype = dtype;
-    if (rank && rank <= MAX_RANK) memcpy(last.shape, shape, rank * sizeof *shape);
-    return &last;
+/* torch_npu describes a kernel's tensors just before it calls, so the last few are enough. */
+Tensor *aclCreateTensor(const int64_t *shape, uint64_t rank, int dtype, const int64_t *strides,
+                        int64_t offset, int format, const int64_t *storage_shape,
+                        uint64_t storage_rank, char *storage) {
+    last_tensors[1] = last_tensors[0];
+    last_tensors[0] = (Tensor){storage, offset, dtype, rank};
+    if (rank && rank <= MAX_RANK) memcpy(last_tensors->shape, shape, rank * sizeof *shape);
+    return last_tensors;
 }
 
 static int fractal_columns(int dtype) {

@@ -51,6 +51,7 @@ void count_replay(Graph *graph, Stream *stream) {
 void sim_count(int slot, Stream *stream, int64_t bytes) {
     Graph *graph = stream ? stream->capture : NULL;
     int place = graph ? IN_GRAPH : stream && stream->updating ? IN_UPDATE : ON_STREAM;
+    if (this_thread.replaying && place == ON_STREAM) place = IN_REPLAY;
     if (graph) add_to_graph(graph, slot);
     __atomic_add_fetch(&sim_calls[place][slot], 1, __ATOMIC_RELAXED);
     if (bytes) __atomic_add_fetch(&sim_bytes[place][slot], bytes, __ATOMIC_RELAXED);
@@ -61,13 +62,7 @@ int launch(int slot, Stream *stream) {
     sim_count(slot, stream, 0);
     this_thread.worked = 1;
     this_thread.stream = stream;
-    if (this_thread.inside || !sim_state.python) return OK;
-    char message[512];
-    snprintf(message, sizeof message,
-             "%s was launched outside any PyTorch operator that the simulator knows, so there is "
-             "no arithmetic for it. It can still be counted, with --timing.",
-             sim_slot_names[slot]);
-    return sim_fail(INTERNAL_ERROR, message);
+    return this_thread.inside ? OK : TELL("launch_outside_operator", stream, slot, last_tensors, 0);
 }
 
 /* Every aclnn kernel has this signature, so a pool of numbered functions can stand in for the

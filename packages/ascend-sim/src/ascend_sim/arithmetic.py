@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_sim import hccl, memory, operators, shim
+from ascend_sim import communicator, memory, operators, shim
 from ascend_sim.errors import SimulationError
 from ascend_sim.memory import CPU, Operand, operand
 from ascend_sim.runtime import plain_torch
@@ -244,4 +244,4 @@ def _scalar(number: complex, dtype: torch.dtype) -> Tensor:
 @cache
 def _device() -> operators.Device:
     format_of = torch.ops.npu.get_npu_format.default
-    return operators.Device(shim.settings().chip, memory.view, format_of, hccl.exchange)
+    return operators.Device(shim.settings().chip, memory.view, format_of, communicator.exchange)

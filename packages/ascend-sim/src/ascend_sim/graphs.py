@@ -40,7 +40,7 @@ class Graph:
             raise SimulationError("Task groups cannot be nested.")
         # A byte that stands for the group's arguments: replays read it and updates write it.
         byte = torch.empty(1, dtype=torch.uint8, device=memory.CPU)
-        use = Task("a replay of the task group", byte.zero_, [memory.operand(byte)])
+        use = Task("a replay of the task group", byte.numel, [memory.operand(byte)])
         self._open[stream] = Group(use)
 
     def end_group(self, stream: Stream, handle: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ascend_sim.counts import IN_GRAPH, Counts
 
 VERSION = 1
-_PLACES = ("stream", "graph capture", "task update")
+_PLACES = ("stream", "graph capture", "task update", "Graph Engine")
 
 
 class Call(NamedTuple):

@@ -35,6 +35,18 @@ class Runtime:
                 elif event in self.events:
                     streams.observe(self.events[event])
 
+    def launch_outside_operator(self, stream: int, slot: int, tensors: int, *_: int) -> None:
+        name = shim.slot_names[slot]
+        if name != "aclnnConstantPadNd":
+            raise SimulationError(
+                f"{name} was launched outside any PyTorch operator that the simulator knows, so "
+                "there is no arithmetic for it. It can still be counted, with --timing."
+            )
+        # ProcessGroupHCCL pads the one row of all_gather's input itself.
+        row, padded = sorted((shim.Tensor * 2).from_address(tensors), key=lambda t: t.shape[1])
+        self.fill(stream, padded.start(), 0, padded.shape[1] * padded.item_size())
+        self.copy(stream, padded.start(), row.start(), row.shape[1] * row.item_size())
+
     def copy(self, stream: int, target: int, source: int, size: int) -> None:
         move = partial(ctypes.memmove, target, source, size)
         reads, writes = memory.raw(source, size), memory.raw(target, size)
@@ -144,6 +156,7 @@ def plain_torch() -> Iterator[None]:
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
         torch._C._DisableAutocast(),
+        torch._C._InferenceMode(True),
     ):
         yield
 

@@ -47,7 +47,20 @@ class State(ctypes.Structure):
 
 
 class Thread(ctypes.Structure):
-    _fields_ = _integers("inside worked synchronised stream device capturing relaxed")
+    _fields_ = _integers("inside worked synchronised stream device capturing relaxed replaying")
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (*_integers("storage offset dtype rank"), ("shape", c_int64 * 10))
+
+    def item_size(self) -> int:
+        """By aclDataType."""
+        return {0: 4, 1: 2, 3: 4, 6: 2, 7: 2, 8: 4, 9: 8, 10: 8, 11: 8, 16: 8, 27: 2}.get(
+            self.dtype, 1
+        )
+
+    def start(self) -> int:
+        return self.storage + self.offset * self.item_size()
 
 
 # PyDLL keeps the GIL, which is faster, and none of these calls blocks.

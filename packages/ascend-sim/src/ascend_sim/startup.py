@@ -5,13 +5,19 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 
 from ascend_sim.errors import SimulationError
 from ascend_sim.import_hooks import around_import
 from ascend_sim.settings import Settings, announce, from_environment
+
+_AFTER_IMPORT = {
+    "triton": "triton_driver:activate",
+    "torchair.core._backend": "graph_engine:replace_native_calls",
+    "torchair._ge_concrete_graph.fx2ge_converter": "graph_engine:compute_from_fx",
+}
 
 
 @cache
@@ -20,15 +26,16 @@ def install() -> None:
         raise SimulationError("torch_npu is already imported. Start the program with ascend-sim.")
     settings = from_environment()
     around_import("torch_npu", lambda module: _beneath_torch_npu(module, settings))
-    around_import("triton", lambda module: _beneath_triton(module, settings))
+    for module, hook in _AFTER_IMPORT.items():
+        around_import(module, partial(_call_afterwards, hook))
 
 
 @contextmanager
-def _beneath_triton(module: ModuleType, settings: Settings) -> Iterator[None]:
-    from ascend_sim import triton_driver
-
+def _call_afterwards(hook: str, module: ModuleType) -> Iterator[None]:
     yield
-    triton_driver.activate(module, settings)
+    from pkgutil import resolve_name
+
+    resolve_name(f"ascend_sim.{hook}")(module)
 
 
 @contextmanager

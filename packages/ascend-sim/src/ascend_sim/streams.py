@@ -105,10 +105,8 @@ class Stream:
                 else:
                     queue.popleft()
                     self._collectives -= step.collective
-                    try:
-                        step.execute()
-                    finally:
-                        self.timeline.add(step, device.timelines)
+                    step.execute()
+                    self.timeline.add(step, device.timelines)
         finally:
             self._running = False
 

@@ -5,7 +5,7 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from ascend_sim.settings import CHIPS, Settings
+from ascend_sim.settings import CHIPS, from_environment
 
 
 class Compiled:
@@ -31,7 +31,8 @@ class Compiled:
             self._count(stream, 0)
 
 
-def activate(triton: ModuleType, settings: Settings) -> None:
+def activate(triton: ModuleType) -> None:
+    settings = from_environment()
     driver = sys.modules.get("triton.backends.ascend.driver")
     if driver is None:  # Another Triton, with no Ascend backend.
         return

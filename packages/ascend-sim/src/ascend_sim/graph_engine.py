@@ -1,0 +1,107 @@
+"""Stands in for Graph Engine beneath TorchAir's max-autotune mode.
+
+TorchAir's real conversion runs, and refuses what it cannot convert. Nothing can execute the graph
+it makes, so the numbers come from the FX graph that it was made from.
+"""
+
+import pickle
+from collections.abc import Callable
+from operator import attrgetter
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.fx.graph_module import _format_import_block
+from torch.package import sys_importer
+
+from ascend_sim import shim
+from ascend_sim.errors import SimulationError
+
+loaded: list[Any] = []  # Each GraphDef message handed to Graph Engine, for tests to read.
+
+
+def replace_native_calls(backend: ModuleType) -> None:
+    native, executor = backend._torchair, backend.TorchNpuGraph
+    native.InitializeGraphEngine = native.FinalizeGraphEngine = lambda *args: None
+    native.check_cann_compat = lambda *args: ""
+    native.get_registered_ir_def = lambda name: ("None", [], [], [])
+    native.export = executor.auto_tune = _refuse
+    executor.load, executor.compile, executor.run = _load, lambda self: None, _run
+
+
+def compute_from_fx(converter: ModuleType) -> None:
+    concrete = converter.GeConcreteGraph
+    call, generate = concrete.__call__, concrete.codegen
+
+    def call_both(self: Any, *args: Any) -> Any:
+        if "stand_in" not in vars(self):
+            self.stand_in = stand_in(call.__get__(self), _describe(self.fx_graph))
+        return self.stand_in(*args)
+
+    def generate_both(self: Any, *args: Any, **kwargs: Any) -> str | None:
+        """Cached code runs in processes that never saw the FX graph, so it must carry it."""
+        code = generate(self, *args, **kwargs)
+        return code and (
+            f"{code}\nfrom {__name__} import stand_in\n"
+            f"kernel = stand_in(kernel, {_describe(self.fx_graph)!r})\n"
+        )
+
+    concrete.__call__, concrete.codegen = call_both, generate_both
+
+
+def stand_in(host_side: Callable[..., Any], description: bytes) -> Callable[..., Any]:
+    """TorchAir's own host code for one run, followed by what Graph Engine would have done."""
+    arithmetic, allocation, attributes = pickle.loads(description)
+    namespace: dict[str, Any] = {}
+    exec(allocation if shim.settings().timing else arithmetic, namespace)
+    owner = SimpleNamespace(**attributes)
+
+    def run(*args: Any) -> Any:
+        host_side(*args)
+        shim.local.thread.replaying = 1
+        try:
+            return tuple(namespace["forward"](owner, *args))
+        finally:
+            shim.local.thread.replaying = 0
+
+    return shim.hide_from_dynamo(run)
+
+
+def _describe(module: GraphModule) -> bytes:
+    code = module.graph.python_code("self")
+    attributes = {
+        n.target: attrgetter(n.target)(module) for n in module.graph.find_nodes(op="get_attr")
+    }
+    arithmetic = _format_import_block(code.globals, sys_importer) + code.src
+    return pickle.dumps((arithmetic, _allocation_source(module), attributes))
+
+
+def _allocation_source(module: GraphModule) -> str:
+    """For timing mode: a function that only allocates the graph's results."""
+    lines = ["import math, torch", "def forward(self, *args):"]
+    for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        if str(value := node.meta.get("val")).isidentifier() and isinstance(value, torch.SymInt):
+            lines.append(f"    {value} = args[{index}]")
+    results = []
+    for output in module.graph.output_node().args[0]:
+        value = output.meta.get("val") if isinstance(output, torch.fx.Node) else output
+        if isinstance(value, torch.Tensor):
+            value = f"torch.empty({list(value.shape)}, dtype={value.dtype}, device='npu')"
+        results.append(str(value))
+    return "\n".join([*lines, f"    return [{', '.join(results)}]"])
+
+
+def _load(executor: Any, graph: Any, options: Any = None) -> None:
+    loaded.append(graph)
+    executor.outputs = len(graph.attr["_output_dtypes"].list.i)
+
+
+def _run(executor: Any, *args: Any) -> list[None]:
+    stream = torch.npu.current_stream().npu_stream  # type: ignore[attr-defined]
+    shim.library.sim_count(shim.slot("GraphEngine"), stream, 0)
+    return [None] * executor.outputs
+
+
+def _refuse(*args: Any, **kwargs: Any) -> None:
+    raise SimulationError("Exporting and tuning Graph Engine's graphs are not simulated.")
