@@ -1,4 +1,5 @@
-from contextlib import contextmanager
+import os
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import pytest
@@ -74,8 +75,18 @@ def busy(accelerator):
 
     @contextmanager
     def hold():
-        torch.cuda._sleep(400_000_000)
-        yield torch.accelerator.current_stream().record_event()
+        with ExitStack() as stack:
+            if accelerator.type == "npu" and "ASCEND_SIM" in os.environ:
+                import ascend_sim
+
+                # The simulator holds back a copy from pinned memory, and all that follows it.
+                stack.enter_context(ascend_sim.busy())
+                torch.zeros(1).pin_memory().to(accelerator, non_blocking=True)
+            else:
+                square = torch.zeros(8192, 8192, dtype=torch.float16, device=accelerator)
+                for _ in range(200):
+                    square @ square
+            yield torch.accelerator.current_stream().record_event()
         torch.accelerator.synchronize()
 
     return hold

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_uva_buffer import UvaBuffer, UvaTable
+from ascend_uva_buffer import UvaArena, UvaBuffer, UvaTable
 
 WRITES = {
     "chained index": lambda b: b.np[1].__setitem__(2, 7),
@@ -61,6 +61,15 @@ def test_uva_gives_rows_at_one_address(kind, device, zero_copy):
         view = buffer.uva(n)
         assert view.shape == (n or 5, 2) and view.data_ptr() == buffer.gpu.data_ptr()
     assert buffer.uva(0).shape == (0, 2)
+
+
+def test_the_views_can_be_updated_in_place_but_not_replaced():
+    for views in (UvaBuffer(2, torch.int32, "cpu"), UvaArena({"a": (2, torch.int32)}, "cpu")["a"]):
+        views.np += 1
+        views.cpu += 1
+        with pytest.raises(AttributeError, match=r"np\[...\] = value"):
+            views.np = np.zeros(2)
+        assert views.np.tolist() == [2, 2]
 
 
 def test_only_the_rows_asked_for_travel(device, watch):

@@ -1,24 +1,16 @@
 """Many small buffers that travel in one copy."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-import numpy
 import torch
 
 from ascend_uva_buffer.devices import Device
 from ascend_uva_buffer.layout import Layout, Size
 from ascend_uva_buffer.memory import Memory
+from ascend_uva_buffer.views import Views
 
 # What the device allocators give a tensor of its own, so that no kernel can tell the difference.
 ALIGNMENT = 512
-
-
-@dataclass(frozen=True, eq=False)
-class Field:
-    cpu: torch.Tensor
-    np: numpy.ndarray
-    gpu: torch.Tensor
 
 
 class UvaArena:
@@ -45,17 +37,12 @@ class UvaArena:
         self._memory = memory = Memory(end, device, zero_copy=False)
         self.device = memory.device
         self._fields = {
-            name: Field(
-                layout.tensor(memory.cpu[start:]),
-                layout.array(memory.array[start:]),
-                layout.tensor(memory.gpu[start:]),
-            )
-            for name, (start, layout) in places.items()
+            name: Views(memory, layout, start) for name, (start, layout) in places.items()
         }
         self._places = places
         self._end = end
 
-    def __getitem__(self, name: str) -> Field:
+    def __getitem__(self, name: str) -> Views:
         return self._fields[name]
 
     def upload(self, through: str | None = None, n: int | None = None) -> None:

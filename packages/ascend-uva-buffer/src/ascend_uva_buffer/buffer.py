@@ -7,9 +7,10 @@ import torch
 from ascend_uva_buffer.devices import Device
 from ascend_uva_buffer.layout import Layout, Size
 from ascend_uva_buffer.memory import Memory
+from ascend_uva_buffer.views import Views
 
 
-class UvaBuffer:
+class UvaBuffer(Views):
     """Zeroed pinned memory, seen as the tensor `cpu`, the array `np` and the device tensor `gpu`.
 
     Writes to real arrays cannot be tracked, so a mirror uploads all the rows asked for every time.
@@ -30,9 +31,7 @@ class UvaBuffer:
         self._memory = memory = Memory(layout.nbytes, device, zero_copy)
         self.device = memory.device
         self.mode = memory.mode
-        self.cpu = layout.tensor(memory.cpu)
-        self.np = layout.array(memory.array)
-        self.gpu = layout.tensor(memory.gpu)
+        super().__init__(memory, layout)
         self._prefix = lru_cache(256, typed=True)(partial(_prefix, layout, self.gpu))
 
     def uva(self, n: int | None = None) -> torch.Tensor:

@@ -59,7 +59,8 @@ class Scatter:
         word = next(
             w for w in (torch.int32, torch.int16, torch.int8) if not block_bytes % w.itemsize
         )
-        words = block_bytes // word.itemsize
+        # Without a second axis, the kernel is quicker to launch.
+        shape = (-1, block_bytes // word.itemsize) if block_bytes > word.itemsize else (-1,)
         usable = len(memory.array) // block_bytes * block_bytes
         landing = self._landing[:nbytes]
         packet = self._packets[count, block_bytes] = Packet(
@@ -67,8 +68,8 @@ class Scatter:
             split,
             landing,
             landing[:index_bytes].view(torch.int64),
-            landing[split:].view(word).view(count, words),
-            memory.gpu[:usable].view(word).view(-1, words),
+            landing[split:].view(word).view(shape),
+            memory.gpu[:usable].view(word).view(shape),
             memory.array[:usable].reshape(-1, block_bytes),
         )
         return packet
