@@ -15,6 +15,8 @@ from engine_bench.load import Load
 
 class Driver:
     def start(self, options: dict[str, Any]) -> dict[str, float]:
+        """The seconds that each part took."""
+        begun = time.perf_counter()
         from vllm import LLM, SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
@@ -22,6 +24,7 @@ class Driver:
         self.llm = LLM(**options, skip_tokenizer_init=True)
         self.make_params = partial(SamplingParams, output_kind=RequestOutputKind.DELTA)
         return {
+            "imports": wall - begun,
             "wall": time.perf_counter() - wall,
             "cpu": sum(os.times()[:4]) - cpu,
             "compile": self.llm.llm_engine.vllm_config.compilation_config.compilation_time,

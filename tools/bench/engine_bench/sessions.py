@@ -137,7 +137,8 @@ class DriverSession(Session):
         self._call("drain")
 
     def _call(self, method: str, *args: Any) -> Any:
-        self.socket.send((method, args))
+        with suppress(ConnectionError):  # Reported below, with the log.
+            self.socket.send((method, args))
         return self._answer()
 
     def _answer(self) -> Any:

@@ -60,6 +60,8 @@ def start_timings(
         for name, part, limits in (("start", clock, START_LIMITS), ("compile", "compile", None)):
             samples = {side: [pair[place][part] for pair in starts[side]] for side in starts}
             yield Timing(f"{name}-{state}", "s", samples, limits)
+    imports = {side: [warm["imports"] for _, warm in starts[side]] for side in starts}
+    yield Timing("imports", "s", imports, None)
 
 
 def verdicts(timings: Sequence[Timing], results: Results) -> list[Verdict]:
