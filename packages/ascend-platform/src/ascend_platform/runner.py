@@ -23,8 +23,8 @@ class AscendRunner(GPUModelRunner):
         self.steady: SteadyDecode | None = None
 
     @cached_property
-    def main_stream(self) -> torch.Stream:
-        return torch.accelerator.current_stream(self.device)
+    def main_stream(self) -> npu.Stream:
+        return npu.current_stream(self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with patches.building_runner():
