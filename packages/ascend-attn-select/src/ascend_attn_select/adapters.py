@@ -1,11 +1,13 @@
 """Makes up for what a kernel lacks: a layout, grouped heads, a mask form, zeros for empty rows."""
 
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ascend_attn_select.devices import Constant
 from ascend_attn_select.errors import require
 from ascend_attn_select.kernels.base import Kernel
 from ascend_attn_select.layouts import convert, in_order
@@ -20,16 +22,26 @@ class MaskRecipe(NamedTuple):
 
     shape: tuple[int, ...] | None  # inverted and written out to this, for Ascend's operators
     guard: bool  # empty rows are opened, and reported so that they can be zeroed
+    additive: torch.dtype | None = None  # from bool
 
     def __call__(self, mask: Tensor) -> Any:
         if self.guard:
             additive = mask.dtype != torch.bool
             empty = ~(mask != -torch.inf if additive else mask).any(-1, keepdim=True)
             mask = mask.masked_fill(empty, 0) if additive else mask | empty
+        if self.additive is not None:
+            mask = torch.where(mask, *_zero_and_minus_infinity(self.additive, mask.device)())
         if self.shape is not None:
             mask = ~mask
             mask = (mask if mask.shape == self.shape else mask.expand(self.shape)).contiguous()
         return (mask, empty) if self.guard else mask
+
+
+@cache
+def _zero_and_minus_infinity(dtype: torch.dtype, device: torch.device) -> Constant:
+    """Python numbers would cost `where` a launch each."""
+    make = partial(torch.full, (), dtype=dtype, device=device)
+    return Constant(device, lambda: (make(0), make(-torch.inf)))
 
 
 def adapt(
@@ -47,15 +59,18 @@ def adapt(
     inner = replace(p, layout=layout)
     if p.mask is not None:
         boolean = p.mask.dtype == torch.bool
-        takes = kernel.bool_masks if boolean else kernel.additive_masks
+        takes = kernel.additive_masks or (boolean and kernel.bool_masks)
         require(takes, f"it takes no {'bool' if boolean else 'additive'} mask")
-        shape = None
-        if kernel.ascend_masks and boolean:
+        shape = additive = None
+        if boolean and not kernel.bool_masks:
+            additive = p.dtype
+            inner = replace(inner, mask=p.mask._replace(dtype=additive))
+        elif boolean and kernel.ascend_masks:
             batch, heads = p.mask.shape[:2]
             shape = (batch if heads == 1 else p.batch, heads, p.q_len, p.kv_len)
             require(torch.Size(shape).numel() <= MAX_MASK_BYTES, "the full mask would pass 2 GiB")
             inner = replace(inner, mask=p.mask._replace(shape=shape))
-        recipe = MaskRecipe(shape, empty_rows and not kernel.zeros_empty_rows)
+        recipe = MaskRecipe(shape, empty_rows and not kernel.zeros_empty_rows, additive)
 
     run = _laid_out(kernel.bind(inner), kernel, layout, p)
     return (_zeroing(run, p) if recipe.guard else run), (recipe if any(recipe) else None)

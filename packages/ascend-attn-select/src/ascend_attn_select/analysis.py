@@ -53,6 +53,15 @@ def without_repeats(mask: Tensor) -> Tensor:
     return mask
 
 
+def as_words(mask: Tensor) -> Tensor:
+    """A large mask as fewer, wider elements, which compare several times faster."""
+    size = mask.itemsize
+    large = mask.nbytes > 1 << 20 and mask.is_contiguous()
+    if large and mask.nbytes % 4 == mask.storage_offset() * size % 4 == 0:
+        return mask.view(-1).view(torch.int32)
+    return mask
+
+
 def _guess(keep: Tensor) -> Structure | None:
     batch, q_len, kv_len = keep.shape
     if q_len == 1:

@@ -1,6 +1,6 @@
 """The ways to compute one problem: each kernel, in each layout, with each form of the mask.
 
-kernel/LAYOUT        as it is; hidden keys that all sequences share are cut away
+kernel/LAYOUT        as it is, or else without the keys that are hidden from all sequences
 kernel/LAYOUT+each   one call per sequence, each cut to its own keys
 kernel/LAYOUT+dense  the structure written out as a mask tensor, once
 """
@@ -61,9 +61,12 @@ def bind_all(offered: dict[str, Candidate]) -> tuple[dict[str, Run], dict[str, s
 
 
 def _direct(kernel: Kernel, layout: str, p: Problem) -> Run:
-    if p.structure != NO_MASK and not p.structure.ragged:
+    try:
+        run, recipe = adapt(kernel, layout, p)
+    except Unsupported:
+        if p.structure == NO_MASK or p.structure.ragged:
+            raise
         return _each(kernel, layout, p)
-    run, recipe = adapt(kernel, layout, p)
     if recipe is None:
         return run
     return lambda query, key, value, mask: run(query, key, value, recipe(mask))
@@ -72,6 +75,7 @@ def _direct(kernel: Kernel, layout: str, p: Problem) -> Run:
 def _each(kernel: Kernel, layout: str, p: Problem) -> Run:
     shapes = {(piece.rows[1] - piece.rows[0], _count(piece.keys)) for piece in p.pieces}
     require(not kernel.plans_each_shape or len(shapes) <= _MAX_PLANS, "too many lengths to plan")
+    require(p.pieces, "no query sees a key")
     runs = [_piece(kernel, layout, p, piece) for piece in p.pieces]
     if len(runs) == 1 and not p.has_empty_rows:
         return runs[0]
@@ -126,8 +130,8 @@ def _count(spans: Iterable[Span]) -> int:
 
 def _dense(kernel: Kernel, layout: str, p: Problem) -> Run:
     s = p.structure
-    if not s.ragged and not kernel.plans_each_shape:
-        direct, _ = bind_all({"": Candidate(kernel, partial(_each, kernel, layout, p), True)})
+    if not s.ragged and not (kernel.plans_each_shape and s.keys):
+        direct, _ = bind_all({"": Candidate(kernel, partial(_direct, kernel, layout, p), True)})
         require(not direct, "it takes this structure without a mask")
     shape = (len(s.keys or [()]), 1, p.q_len if s.banded or s.offsets else 1, p.kv_len)
     require(torch.Size(shape).numel() <= MAX_MASK_BYTES, "the full mask would pass 2 GiB")

@@ -28,6 +28,11 @@ def dispatch(
     policy: str,
 ) -> Tensor:
     """Attention without gradients. KV heads may be fewer; a mask has 4 dimensions."""
+    form: Any
+    if mask is None or isinstance(mask, Structure):
+        form, mask = mask, None
+    else:
+        form = (mask.shape, mask.dtype)
     plan = _find(
         query.shape,
         key.shape,
@@ -39,7 +44,7 @@ def dispatch(
         key.dtype,
         value.dtype,
         query.device,
-        mask if mask is None or type(mask) is Structure else (mask.shape, mask.dtype),
+        form,
         scale,
         layout,
         policy,

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 
 from ascend_attn_select.dispatch import Mask, dispatch
 from ascend_attn_select.errors import ParametersInvalid
+from ascend_attn_select.kernels.pytorch import torch_attention
 from ascend_attn_select.layouts import (
     allocate,
     batch_heads_length_size,
@@ -18,8 +19,6 @@ from ascend_attn_select.layouts import (
 )
 from ascend_attn_select.structure import CAUSAL, Structure
 
-# Bound now, because a program may replace torch's function with ours.
-torch_attention = torch._C._nn.scaled_dot_product_attention
 _NONE = 2**62  # an unlimited side, in an operator's list of integers
 
 

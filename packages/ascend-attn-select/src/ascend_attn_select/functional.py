@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ascend_attn_select.devices import capture_test
 from ascend_attn_select.dispatch import Mask
-from ascend_attn_select.entry import attend, by_torch, torch_attention
+from ascend_attn_select.entry import attend, by_torch
 from ascend_attn_select.errors import ParametersInvalid
+from ascend_attn_select.kernels.pytorch import torch_attention
 from ascend_attn_select.structure import CAUSAL, Structure
 
 

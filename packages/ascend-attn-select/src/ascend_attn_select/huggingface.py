@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ascend_attn_select.entry import torch_attention
 from ascend_attn_select.errors import ParametersInvalid
 from ascend_attn_select.functional import scaled_dot_product_attention
+from ascend_attn_select.kernels.pytorch import torch_attention
 from ascend_attn_select.structure import CAUSAL
 
 # With "sdpa" in the name, transformers refuses the models that need more than torch's function.

@@ -1,7 +1,9 @@
 """One exact problem, and the function that computes it."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property, lru_cache, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -16,7 +18,6 @@ from ascend_attn_select.errors import (
     is_passing,
     summary,
 )
-from ascend_attn_select.kernels.base import Kernel
 from ascend_attn_select.probe import Probe
 from ascend_attn_select.problem import Problem, Run
 from ascend_attn_select.reference import reference
@@ -27,6 +28,7 @@ from ascend_attn_select.timing import race
 REFERENCE = "reference"
 # MindIE-SD replaces these where a chip lacks them, and models rely on that.
 _RETIRED = ("prompt_flash_attn", "ascend_laser_attention")
+_PLANNING = 50_000  # microseconds, about what cuDNN takes for a new shape
 _reviewed: set[tuple[torch.device, str]] = set()  # entries known to cover today's kernels
 
 
@@ -43,6 +45,7 @@ class Plan:
         self.run: Run = self._first_call
         self.name: str | None = None  # of the candidate in use
         self.entry: Entry | None = None
+        self._measured = False  # on these very lengths
 
     @cached_property
     def offered(self) -> dict[str, Candidate]:
@@ -61,7 +64,7 @@ class Plan:
             return True
 
         def measure() -> tuple[Entry, bool]:
-            probe = Probe(p)
+            probe, self._measured = Probe(p), True
             rivals = {name: partial(run, query, key, value, mask) for name, run in bound.items()}
             return race(p.device, rivals, lambda name: probe.fault(bound[name]))
 
@@ -83,6 +86,7 @@ class Plan:
                 raise ParametersInvalid(f"The query is on {query.device}, but not {tensor.device}")
         lasting = self.decide(query, key, value, mask)
         for name, run in self._choices():
+            run = self._spared_planning(name, run)
             try:
                 out = run(query, key, value, mask)
             except Exception as error:
@@ -97,6 +101,26 @@ class Plan:
                 self.run = run
             return out
         raise AssertionError("the reference is always a choice")
+
+    def _spared_planning(self, name: str, run: Run) -> Run:
+        """Lengths that follow a mask may never come back, and cuDNN plans for each new one.
+
+        So the best kernel without that cost runs, until it has lost the time of a planning.
+        """
+
+        def plans_anew(name: str) -> bool:
+            candidate = self.offered.get(name)
+            return candidate is not None and candidate.cuts and candidate.kernel.plans_each_shape
+
+        times = self.entry.microseconds if self.entry else {}
+        if self._measured or not plans_anew(name) or not times.get(name):
+            return run
+        other, stand_in = next(each for each in self._choices() if not plans_anew(each[0]))
+        loss = max((times.get(other) or math.inf) - (times[name] or 0), 1)
+        if loss == math.inf:
+            return run
+        calls = count(_PLANNING * len(self.problem.pieces) // loss, -1)
+        return lambda *tensors: (stand_in if next(calls) > 0 else run)(*tensors)
 
     def _choices(self, *, capturing: bool = False) -> Iterator[tuple[str, Run]]:
         """Best first."""
@@ -130,8 +154,7 @@ class Plan:
         return ranked + [name for name in self._defaults() if name not in self.entry.rejected]
 
     def _defaults(self) -> list[str]:
-        # A user's kernel never runs unchecked, unless it is asked for by name.
-        return [name for name, each in self.offered.items() if _is_built_in(each.kernel)]
+        return [name for name, each in self.offered.items() if each.kernel.trusted]
 
     def _named(self) -> list[str]:
         wanted, p = self.policy, self.problem
@@ -167,10 +190,6 @@ class Plan:
             f"{wanted} cannot take {p.key}: {reasons[0]}. "
             f"These can: {', '.join([*bind_all(self.offered)[0], REFERENCE])}"
         )
-
-
-def _is_built_in(kernel: Kernel) -> bool:
-    return getattr(kernel.bind, "__module__", "").startswith(f"{__package__}.kernels.")
 
 
 plan_for = lru_cache(512)(Plan)

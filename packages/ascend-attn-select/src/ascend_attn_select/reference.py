@@ -37,7 +37,7 @@ def reference(
             for start in range(0, len(rows), at_once):
                 some = rows[start : start + at_once]
                 part = query.index_select(2, some).to(wide) * p.scale
-                out[:, :, start : start + at_once] = _attend(part, key, value, mask_of(some))
+                out[:, :, start : start + at_once] = attend_rows(part, key, value, mask_of(some))
     return convert(out, "BNSD", p.layout, p.batch, 0)
 
 
@@ -49,7 +49,8 @@ def _mask_rows(p: Problem, mask: Tensor | None) -> Callable[[Tensor], Tensor | N
     return lambda rows: mask.index_select(-2, rows)
 
 
-def _attend(query: Tensor, key_columns: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+def attend_rows(query: Tensor, key_columns: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """On scaled BNSD queries and transposed keys."""
     batch, heads, rows, _ = query.shape
     # The queries that share a KV head become rows of one matrix, so keys are never repeated.
     grouped = (batch, value.shape[1], heads // value.shape[1] * rows, -1)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ascend_attn_select.devices import capture_test, release_large_constants
 from ascend_attn_select.errors import ParametersInvalid, is_passing, summary
-from ascend_attn_select.kernels import ascend, laser, pytorch
+from ascend_attn_select.kernels import ascend, laser, pytorch, triton_spans
 from ascend_attn_select.kernels.base import Kernel
 from ascend_attn_select.layouts import LAYOUTS
 from ascend_attn_select.table import Entry, Machines, Table, machine, merge
@@ -21,7 +21,7 @@ from ascend_core import cache_root
 logger = logging.getLogger(__name__)
 
 MODES = ("runtime", "static")
-_kernels = [*ascend.KERNELS, laser.LASER, *pytorch.KERNELS]
+_kernels = [*ascend.KERNELS, laser.LASER, *pytorch.KERNELS, triton_spans.TRITON_SPANS]
 # Whatever is worked out from the selector's state puts its `clear` here.
 on_change: list[Callable[[], None]] = []
 

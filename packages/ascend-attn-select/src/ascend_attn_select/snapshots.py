@@ -7,14 +7,17 @@ writes through `.data`, NumPy, collectives, Triton kernels and graph replays.
 import threading
 import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ascend_attn_select.analysis import analyse_mask, without_repeats
+from ascend_attn_select.analysis import analyse_mask, as_words, without_repeats
 
 _KEPT = 4
+_SMALL_BYTES = 128 << 10
 _LARGE_BYTES = 1 << 20
+T = TypeVar("T")
 
 
 class Snapshot:
@@ -22,14 +25,26 @@ class Snapshot:
         self.form = (mask.shape, mask.dtype, mask.device)
         self.structure = analyse_mask(mask)
         self.follow(mask)
-        if self.structure is not None:
-            self._copy = _words(mask).clone()
-        if self.structure is not None and not mask.is_cpu:
+        if self.structure is None:
+            return
+        compact = without_repeats(mask)
+        self._compact_form = (compact.shape, compact.dtype)
+        words = as_words(compact)
+        # A small mask is compared on the host: one copy costs less than two kernels and a copy.
+        self._on_host = not mask.is_cpu and words.nbytes <= _SMALL_BYTES
+        self._copy = words.new_empty(0) if self._on_host else words.clone()
+        if not mask.is_cpu:
             self._module = torch.get_device_module(mask.device)
-            self._module.current_stream(mask.device).synchronize()  # other streams may compare
-            self._compared = self._module.Event()
+            self._arrived = self._module.Event()
+            expected = words if self._on_host else torch.zeros((), dtype=torch.bool, device="cpu")
             with torch.inference_mode(False):
-                self._differs = torch.empty((), dtype=torch.bool, device="cpu", pin_memory=True)
+                self._inbox = torch.empty(
+                    expected.shape, dtype=expected.dtype, device="cpu", pin_memory=True
+                )
+            self._inbox_bytes = self._inbox.view(-1).view(torch.uint8).numpy()
+            self._inbox.copy_(expected)
+            self._expected = self._inbox_bytes.tobytes()
+            self._module.current_stream(mask.device).synchronize()  # other streams may compare
 
     def follow(self, mask: Tensor) -> None:
         """Expect this tensor again. A large copy goes when the tensor does."""
@@ -40,39 +55,25 @@ class Snapshot:
 
         self.source = weakref.ref(mask, drop if mask.nbytes > _LARGE_BYTES else None)
 
-    def equals(self, mask: Tensor) -> bool:
-        words = _words(mask)
-        return self._comparable(words) and torch.equal(words, self._copy)
-
-    def if_equal(self, mask: Tensor, compute: Callable[[], Tensor]) -> Tensor | None:
-        """`compute()`, or None if the mask has changed.
+    def if_equal(self, mask: Tensor, compute: Callable[[], T]) -> T | None:
+        """`compute()`, or None if the mask differs.
 
         The computation is launched before the answer is awaited, so the device does not idle.
         """
-        if mask.is_cpu:
-            return compute() if self.equals(mask) else None
-        words = _words(mask)
-        if not self._comparable(words):
+        compact = without_repeats(mask)
+        words = as_words(compact)
+        if (compact.shape, compact.dtype) != self._compact_form or words.dtype != self._copy.dtype:
             return None
-        self._differs.copy_(torch.ne(words, self._copy).any(), non_blocking=True)
-        self._compared.record(self._module.current_stream(mask.device))
+        if mask.is_cpu:
+            return compute() if torch.equal(words, self._copy) else None
+        evidence = words if self._on_host else torch.ne(words, self._copy).any()
+        self._inbox.copy_(evidence, non_blocking=True)
+        self._arrived.record(self._module.current_stream(mask.device))
         try:
             out = compute()
         finally:
-            self._compared.synchronize()
-        return None if self._differs.item() else out
-
-    def _comparable(self, words: Tensor) -> bool:
-        return words.shape == self._copy.shape and words.dtype == self._copy.dtype
-
-
-def _words(mask: Tensor) -> Tensor:
-    """Fewer, wider elements compare several times faster."""
-    mask = without_repeats(mask)
-    wide = mask.dtype == torch.bool and mask.numel() > _LARGE_BYTES and mask.is_contiguous()
-    if wide and mask.numel() % 4 == mask.storage_offset() % 4 == 0:
-        return mask.view(-1).view(torch.int32)
-    return mask
+            self._arrived.synchronize()
+        return out if self._inbox_bytes.tobytes() == self._expected else None
 
 
 class _Local(threading.local):
@@ -96,7 +97,7 @@ def look_up(mask: Tensor) -> Snapshot | None:
     form = (mask.shape, mask.dtype, mask.device)
     for snapshot in _local.recent:
         if snapshot.form == form and snapshot.structure is not None:
-            if not snapshot.equals(mask):
+            if not snapshot.if_equal(mask, lambda: True):
                 break
             snapshot.follow(mask)
             return snapshot

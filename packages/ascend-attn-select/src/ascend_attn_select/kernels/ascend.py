@@ -179,7 +179,7 @@ def _bind_basic_prompt_flash(p: Problem) -> Run:
 _has_prompt_flash = on_chips_with("npu_prompt_flash_attention")
 # The inference operator is built on the full prompt flash, so they come together.
 _has_full_prompt_flash = on_chips_with("npu_fused_infer_attention_score")
-_operator = partial(Kernel, bool_masks=True, ascend_masks=True)
+_operator = partial(Kernel, bool_masks=True, ascend_masks=True, trusted=True)
 
 # In the order of preference when nothing has been timed.
 KERNELS = (

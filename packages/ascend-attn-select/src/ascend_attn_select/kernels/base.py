@@ -23,11 +23,12 @@ class Kernel:
     layouts: tuple[str, ...] = ("BNSD",)  # each is a candidate; `problem.layout` says which
     dtypes: tuple[torch.dtype, ...] = HALVES
     bool_masks: bool = False  # takes a 4-D mask that broadcasts
-    additive_masks: bool = False
+    additive_masks: bool = False  # in the query's dtype, or float32 if the caller's mask is
     structures: bool = False  # `bind` reads `problem.structure`, and refuses what it cannot do
     grouped: bool = False  # takes fewer KV heads than query heads
     zeros_empty_rows: bool = False  # gives zeros for a query that sees no key
     strided: bool = False  # takes tensors that are not contiguous
     ascend_masks: bool = False  # True hides, and the query and key axes do not broadcast
     capturable: bool = True
+    trusted: bool = False  # may run as the default, before it has been checked
     plans_each_shape: bool = False  # its first call with new lengths takes milliseconds

@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from ascend_attn_select.devices import Constant, upload
 from ascend_attn_select.errors import require
@@ -13,6 +12,8 @@ from ascend_attn_select.kernels.base import HALVES, Kernel
 from ascend_attn_select.problem import Problem, Run
 from ascend_attn_select.structure import CAUSAL, NO_MASK
 
+# Bound now, because a program may replace torch's function with ours.
+torch_attention = torch._C._nn.scaled_dot_product_attention
 _FLOATS = (*HALVES, torch.float32, torch.float64)
 
 
@@ -25,7 +26,7 @@ def _bind_default(p: Problem) -> Run:
     causal, scale, grouped = _is_causal(p), p.scale, p.heads != p.kv_heads
     # On the CPU a scale of 0 or less meets the causal mask's -inf, and gives NaN.
     require(scale > 0, "the scale must be positive")
-    return lambda q, k, v, mask: scaled_dot_product_attention(
+    return lambda q, k, v, mask: torch_attention(
         q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped
     )
 
@@ -59,15 +60,15 @@ def _bind_cudnn(p: Problem) -> Run:
 
 def _bind_efficient(p: Problem) -> Run:
     _require_fused_limits(p, 256)
-    require(p.mask is None or p.kv_len % 16 == 0, "a mask's rows must be multiples of 16")
-    causal, scale = _is_causal(p), p.scale
+    if p.mask is not None:
+        require(p.mask.dtype == p.dtype, "the mask must have the query's dtype")
+        require(p.mask.shape[3] % 16 == 0, "the mask's rows must be multiples of 16")
+    causal, scale, full = _is_causal(p), p.scale, (p.batch, p.heads, p.q_len, p.kv_len)
     operator = torch._scaled_dot_product_efficient_attention
 
     def run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        if mask is not None:
-            bias = query.new_full((*mask.shape[:3], p.kv_len), -torch.inf).masked_fill_(mask, 0)
-            mask = bias.expand(p.batch, p.heads, p.q_len, p.kv_len)
-        return operator(query, key, value, mask, False, 0.0, causal, scale=scale)[0]
+        bias = None if mask is None else mask.contiguous().expand(full)
+        return operator(query, key, value, bias, False, 0.0, causal, scale=scale)[0]
 
     return run
 
@@ -145,7 +146,7 @@ def _bind_flash_padded(p: Problem) -> Run:
     return run
 
 
-_torch = partial(Kernel, structures=True, zeros_empty_rows=True)
+_torch = partial(Kernel, structures=True, zeros_empty_rows=True, trusted=True)
 _default = partial(
     _torch,
     "torch",
@@ -158,7 +159,10 @@ _default = partial(
 
 KERNELS = (
     _default(_bind_default, lambda device: device.type == "cpu"),
-    _default(_bind_default, lambda device: device.type == "cuda", plans_each_shape=True),
+    # Given a bool mask, torch 2.11 makes cuDNN attend to everything in a row that is all hidden.
+    _default(
+        _bind_default, lambda device: device.type == "cuda", bool_masks=False, plans_each_shape=True
+    ),
     _default(_bind_on_npu, lambda device: device.type == "npu", grouped=False),
     _torch(
         "cudnn", _bind_cudnn, _has_tensor_cores, grouped=True, strided=True, plans_each_shape=True
@@ -172,7 +176,7 @@ KERNELS = (
         _bind_efficient,
         _has_tensor_cores,
         dtypes=(*HALVES, torch.float32),
-        bool_masks=True,
+        additive_masks=True,
         strided=True,
     ),
 )
