@@ -28,7 +28,8 @@ x.repeat_interleave(i, 0, output_size=7) | torch.searchsorted(x[0].sort()[0], y[
 torch.equal(x, x + 0) | torch.equal(x, y) | torch.allclose(x, y) | x[1, 2].item() | x.tolist()
 torch.cat([x, y], 1) | torch.stack([x, y]) | x.t().contiguous() | x.t().reshape(-1) | x.t().clone()
 x.repeat(2, 1) | x.flip(0) | x.roll(1, 0) | x.tril() | F.pad(x, (1, 2)) | x.expand(2, 4, 6) + 0
-x.to(torch.bfloat16) | x.t().to(torch.int32) | x.cpu().to(x.device, torch.half) | x.view(torch.uint8)
+x.to(torch.bfloat16) | x.t().to(torch.int32) | x.cpu().to(x.device, torch.half)
+x.view(torch.uint8)
 x.copy_(y[0]) | x.t().copy_(y.t().cpu()) | x.copy_(i[:, None]) | x.t().to("cpu", torch.half)
 x.clone().resize_(30)[:24] | x.new_zeros(3) | torch.ones_like(x) | x.new_full((2,), 3) | x[:0] + 1
 torch.arange(5, device=x.device) | torch.eye(3, device=x.device) | x.new_tensor([1, 2])

@@ -104,7 +104,7 @@ def mismatched_sizes(rank):
 
 def mismatched_kinds(rank):
     x, group = ROWS[rank].npu(), dist.new_group()
-    with pytest.raises(RuntimeError, match="rank 0 called HcclBroadcast.*rank 1 called HcclAllRed"):
+    with pytest.raises(RuntimeError, match=r"rank 0 called HcclBroadcast.*rank 1 called HcclAll"):
         dist.all_reduce(x, group=group) if rank else dist.broadcast(x, 0, group=group)
 
 
@@ -116,6 +116,7 @@ def a_rank_that_never_comes(rank):
     if rank % 2 == 0:
         with pytest.raises(RuntimeError, match="rank 1 did not come within 2 s"):
             dist.all_reduce(x, group=pair)
+    dist.barrier()
 
 
 def a_rank_that_dies(rank):

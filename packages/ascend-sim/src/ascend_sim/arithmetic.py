@@ -1,7 +1,7 @@
 """Turns a call of an operator into a task that computes it on CPU views of the same memory."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from itertools import count
 from typing import Any
@@ -19,11 +19,15 @@ from ascend_sim.tasks import Task
 _INDEXED = re.compile(r"aten::_?(index|gather|scatter|embedding|take|put|masked_(fill|scatter))")
 _NUMBERS = (bool, int, float, complex)
 _has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
+_PLAN_LIMIT = 1 << 14
+_plans: dict[tuple[Any, ...], Task] = {}
 _captured_draws = count()
 
 
 class Operator:
     """What is known of an operator before any call."""
+
+    repeatable, reads_formats = True, False
 
     def __init__(self, name: str, schema: torch.FunctionSchema) -> None:
         self.name, self.schema = name, schema
@@ -50,7 +54,36 @@ class Operator:
                 args = (*args[:index], tensor, *args[index + 1 :])
         return args
 
-    def task(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, blocks: int) -> Task:
+    def task(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Task:
+        """Remembered, since a model repeats its calls step after step, on the same addresses."""
+        key = [self, shim.state.unmappings, *kwargs]
+        if not (self.repeatable and self.describe((*args, *kwargs.values(), result), key)):
+            return self.plan(args, kwargs, result)
+        known = _plans.get(call := tuple(key))
+        if known is None:
+            if len(_plans) > _PLAN_LIMIT:
+                _plans.clear()
+            known = _plans[call] = self.plan(args, kwargs, result)
+        return known.again()
+
+    def describe(self, values: Sequence[Any], key: list[Any]) -> bool:
+        """Add all that a plan depends on to the key. False if that includes a tensor's values."""
+        for value in values:
+            if isinstance(value, Tensor):
+                if value.is_cpu:
+                    return False
+                key += (value.data_ptr(), value.shape, value.stride(), value.dtype)
+                if self.reads_formats:
+                    key.append(_device().format_of(value))
+            elif type(value) is list or type(value) is tuple:
+                key.append(len(value))
+                if not self.describe(value, key):
+                    return False
+            else:  # 1 equals 1.0, and 0.0 equals -0.0.
+                key += (type(value), repr(value) if value == 0 else value)
+        return True
+
+    def plan(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Task:
         raise SimulationError(
             f"{self.name} launched a kernel, and the simulator has no arithmetic for it. "
             "Add a reference to ascend_sim.operators, or count it with --timing."
@@ -71,9 +104,10 @@ class Aten(Operator):
         self.compute: Callable[..., Any] = self.overload._op
         self.indexed = bool(_INDEXED.match(name))
         self.random = torch.Tag.nondeterministic_seeded in self.overload.tags
+        self.repeatable = not self.random
         self.takes_numbers = torch._C._should_allow_numbers_as_tensors(schema.name.split("::")[1])
 
-    def task(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, blocks: int) -> Task:
+    def plan(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Task:
         reads: list[Operand] = []
         writes: list[Operand] = []
         written, compute = self.written, self.compute
@@ -105,14 +139,20 @@ class Aten(Operator):
 class Copy(Operator):
     """aten::copy_, the one operator that reads or writes host memory after it has returned."""
 
-    def task(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, blocks: int) -> Task:
+    def describe(self, values: Sequence[Any], key: list[Any]) -> bool:
+        lazy = any(tensor.is_conj() or tensor.is_neg() for tensor in values[:2])
+        return not lazy and super().describe(values, key)
+
+    def plan(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Task:
         target, source = operand(args[0]), operand(args[1])
         if args[0].dtype != args[1].dtype and not (args[0].is_cpu or args[1].is_cpu):
             operators.check_dtypes(self.name, (args[0].dtype, args[1].dtype), self.chip)
-        values = source.view.conj() if args[1].is_conj() else source.view
-        values = values._neg_view() if args[1].is_neg() else values
+        values = source.view.conj() if args[1].is_conj() != args[0].is_conj() else source.view
+        values = values._neg_view() if args[1].is_neg() != args[0].is_neg() else values
         task = Task(self.name, lambda: target.view.copy_(values), [source], [target])
-        if blocks:  # The host's side cannot race, and its addresses will soon be reused.
+        if (
+            shim.local.thread.synchronised
+        ):  # The host's side cannot race, and its addresses will soon be reused.
             task.reads = [] if args[1].is_cpu else task.reads
             task.writes = [] if args[0].is_cpu else task.writes
         return task
@@ -121,8 +161,8 @@ class Copy(Operator):
 class Zero(Aten):
     """Zeroing gigabytes, as for a KV cache, must not make the host commit that much memory."""
 
-    def task(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, blocks: int) -> Task:
-        task = super().task(args, kwargs, result, blocks)
+    def plan(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Task:
+        task = super().plan(args, kwargs, result)
         value, target = args[1] if len(args) > 1 else 0, task.writes[0]
         if type(value) in _NUMBERS and str(value) in ("0", "0.0") and result.is_contiguous():
             task.run = lambda: memory.fill(target, poison=False)
@@ -138,7 +178,9 @@ class Cast(Aten):
 class Referenced(Operator):
     """One of torch_npu's own, checked against its contract and computed by its reference."""
 
-    def task(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, blocks: int) -> Task:
+    reads_formats = True
+
+    def plan(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Task:
         reference = operators.find(self.name)
         assert reference
         reads: list[Operand] = []

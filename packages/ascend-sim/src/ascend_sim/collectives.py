@@ -20,7 +20,10 @@ Piece = tuple[int, int]  # Offset and length, in elements.
 _DTYPES = {
     **dict(enumerate((torch.int8, torch.int16, torch.int32, torch.float16, torch.float32))),
     **dict(enumerate((torch.int64, torch.uint64, torch.uint8, torch.uint16, torch.uint32), 5)),
-    10: torch.float64, 11: torch.bfloat16, 15: torch.float8_e4m3fn, 16: torch.float8_e5m2,
+    10: torch.float64,
+    11: torch.bfloat16,
+    15: torch.float8_e4m3fn,
+    16: torch.float8_e5m2,
 }
 _REDUCTIONS = ("sum", "prod", "amax", "amin")
 

@@ -10,6 +10,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
+import torch_npu
 from torch import Tensor
 
 from ascend_sim import arithmetic, faults, memory, shim, streams
@@ -104,7 +105,7 @@ class Wrapper:
         if thread.inside or not thread.worked:
             return result
         stream, blocks = stream_for(thread.stream), thread.synchronised
-        task = self.operator.task(args, kwargs, result, blocks)
+        task = self.operator.task(args, kwargs, result)
         if faults.kernels:
             faults.sabotage(task)
         if self.name == "aten::copy_" and args[0].get_device() ^ args[1].get_device() > 0:
@@ -129,6 +130,9 @@ class Wrapper:
         if shim.local.thread.inside or shim.local.thread.capturing or not result.numel():
             return result
         stream, target = _current_stream(result), memory.operand(result)
+        if not stream.queue:
+            memory.fill(target, poison=True)
+            return result
         switches = device.switches + (device.last_stream is not stream)
 
         def poison() -> None:
@@ -189,8 +193,6 @@ class Wrapper:
 
 
 def _current_stream(tensor: Tensor) -> Stream:
-    import torch_npu
-
     return stream_for(torch_npu._C._npu_getCurrentRawStream(tensor.get_device()))
 
 

@@ -70,8 +70,16 @@ class Stream:
         with lock:
             if self.recorder:
                 self.recorder.record(self, step)
+            elif type(step) is Task and not step.late and self.is_idle():
+                step.execute()  # The common case, kept short.
+                self.timeline.add(step, device.timelines)
             else:
                 self.extend((step,), type(step) is Task and step.collective)
+
+    def is_idle(self) -> bool:
+        """Whether a task could run now, with nothing to note first."""
+        unchanged = self._host_clock is device.host_clock and device.last_stream is self
+        return unchanged and not self.queue
 
     def extend(self, steps: Iterable[Step], collectives: int) -> None:
         if self._host_clock is not device.host_clock:

@@ -42,7 +42,19 @@ class Task:
         for operand in (*reads, *writes):
             if operand.kind > Memory.DEVICE:
                 self.late = True
-        frame = sys._getframe(1)
+        self._note_caller()
+
+    def again(self) -> "Task":
+        """The same work, launched from here."""
+        task = Task.__new__(Task)
+        task.name, task.run, task.collective = self.name, self.run, self.collective
+        task.reads, task.writes, task.sparse = self.reads, self.writes, self.sparse
+        task.unmappings, task.late = self.unmappings, self.late
+        task._note_caller()
+        return task
+
+    def _note_caller(self) -> None:
+        frame = sys._getframe(2)
         while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
             frame = frame.f_back
         self.code, self.line = frame.f_code, frame.f_lineno

@@ -34,7 +34,7 @@ def launch(function: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, An
         if operand.kind not in (Memory.DEVICE, Memory.MAPPED):
             raise SimulationError(
                 f"The Triton kernel {name} was given host memory that the device cannot address. "
-                "Pass an NPU tensor, or pin it with PYTORCH_NPU_ALLOC_CONF=pinned_mem_register:True."
+                "Use an NPU tensor, or pin with PYTORCH_NPU_ALLOC_CONF=pinned_mem_register:True."
             )
         storages[operand] = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
         return operand.view
