@@ -22,7 +22,7 @@ from ascend_uva_buffer import UvaArena, UvaBuffer, UvaTable
 # Makes one write, uploads it and returns the device tensor.
 Step = Callable[[Any, np.ndarray], torch.Tensor]
 Wait = Callable[[], None]
-ROUNDS = 8
+ROUNDS = 100  # Short turns, because the host's speed drifts.
 
 
 @dataclass(frozen=True)
@@ -139,8 +139,10 @@ def race(steps: list[Step], case: Case, synchronize: Wait, seconds: float) -> li
     writes = [(k, rng.integers(1, 1 << 30, blank[k].shape, np.int32)) for k in case.keys]
     samples: list[list[float]] = [[] for _ in steps]
     streams = [cycle(writes) for _ in steps]
-    for _ in range(ROUNDS):
+    for turn in range(ROUNDS):
         for step, stream, times in zip(steps, streams, samples, strict=True):
+            if len(times) >= 3 and sum(times) > seconds * turn / ROUNDS:
+                continue  # A slow contender sits out until the others have had as much time.
             step(*writes[0])  # The previous contender has emptied the caches.
             synchronize()
             deadline = time.perf_counter() + seconds / ROUNDS
@@ -193,15 +195,10 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 10])
     parser.add_argument("--seconds", type=float, default=0.3, help="for each figure")
-    parser.add_argument(
-        "--stream-wait",
-        action="store_true",
-        help="synchronise the stream, not the device: a cheaper wait that magnifies overheads",
-    )
     args = parser.parse_args()
     device = args.device
     module = torch.get_device_module(device)
-    synchronize = (module.current_stream() if args.stream_wait else module).synchronize
+    synchronize = module.synchronize
     name = "CPU" if device.type == "cpu" else module.get_device_name(device)
     print(f"{name}, torch {torch.__version__}. In brackets: time relative to the hand-written.\n")
 

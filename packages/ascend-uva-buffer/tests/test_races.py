@@ -110,8 +110,9 @@ def test_a_dropped_buffer_outlives_its_readers(accelerator, zero_copy, busy):
         return buffer.uva()
 
     view = make(1)
+    torch.accelerator.synchronize()
+    others = [make(2) for _ in range(3)]
     with busy():
-        others = [make(2) for _ in range(3)]
         seen = view.clone()
         del view
         others += [make(3) for _ in range(3)]

@@ -1,12 +1,13 @@
 """Many small buffers that travel in one copy."""
 
 from collections.abc import Mapping
+from functools import lru_cache, partial
 
 import torch
 
 from ascend_uva_buffer.devices import Device
 from ascend_uva_buffer.layout import Layout, Size
-from ascend_uva_buffer.memory import Memory
+from ascend_uva_buffer.memory import Memory, Span
 from ascend_uva_buffer.views import Views
 
 # What the device allocators give a tensor of its own, so that no kernel can tell the difference.
@@ -39,22 +40,26 @@ class UvaArena:
         self._fields = {
             name: Views(memory, layout, start) for name, (start, layout) in places.items()
         }
-        self._places = places
-        self._end = end
+        self._prefix = lru_cache(256, typed=True)(partial(_prefix, memory, places))
 
     def __getitem__(self, name: str) -> Views:
         return self._fields[name]
 
     def upload(self, through: str | None = None, n: int | None = None) -> None:
         """Queue one copy of all fields, or of those up to the first `n` rows of `through`."""
-        stop = self._end if through is None and n is None else self._stop(through, n)
+        span = self._prefix(through, n)
         memory = self._memory
         with memory.lock:
             memory.timeline.follow()
-            memory.send(0, stop)
+            memory.send(span)
 
-    def _stop(self, through: str | None, n: int | None) -> int:
-        if through not in self._places:
-            raise KeyError(f"`through` must be one of {list(self._places)}, not {through!r}.")
-        start, layout = self._places[through]
-        return start + layout.prefix_bytes(n)
+
+def _prefix(
+    memory: Memory, places: dict[str, tuple[int, Layout]], through: str | None, n: int | None
+) -> Span:
+    if through is None and n is None:
+        return memory.span(0, len(memory.array))
+    if through not in places:
+        raise KeyError(f"`through` must be one of {list(places)}, not {through!r}.")
+    start, layout = places[through]
+    return memory.span(0, start + layout.prefix_bytes(n))

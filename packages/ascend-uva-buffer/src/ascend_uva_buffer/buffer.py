@@ -6,7 +6,7 @@ import torch
 
 from ascend_uva_buffer.devices import Device
 from ascend_uva_buffer.layout import Layout, Size
-from ascend_uva_buffer.memory import Memory
+from ascend_uva_buffer.memory import Memory, Span
 from ascend_uva_buffer.views import Views
 
 
@@ -32,21 +32,22 @@ class UvaBuffer(Views):
         self.device = memory.device
         self.mode = memory.mode
         super().__init__(memory, layout)
-        self._prefix = lru_cache(256, typed=True)(partial(_prefix, layout, self.gpu))
+        self._prefix = lru_cache(256, typed=True)(partial(_prefix, memory, layout, self.gpu))
 
     def uva(self, n: int | None = None) -> torch.Tensor:
         """The first `n` rows on the device, as the host has them now, for the current stream."""
-        view, nbytes = self._prefix(n)
+        view, span = self._prefix(n)
         memory = self._memory
         with memory.lock:
             memory.timeline.follow()
-            if not self.mode.zero_copy:
-                memory.send(0, nbytes, True)
-                if memory.lent:
-                    memory.reclaim()
+            memory.send(span, True)
+            if memory.lent:
+                memory.reclaim()
         return view
 
 
-def _prefix(layout: Layout, gpu: torch.Tensor, n: int | None) -> tuple[torch.Tensor, int]:
+def _prefix(
+    memory: Memory, layout: Layout, gpu: torch.Tensor, n: int | None
+) -> tuple[torch.Tensor, Span]:
     nbytes = layout.prefix_bytes(n)
-    return gpu if n is None else gpu[:n], nbytes
+    return gpu if n is None else gpu[:n], memory.span(0, 0 if memory.mode.zero_copy else nbytes)

@@ -1,7 +1,6 @@
 """Writes to an array through a NumPy index, and says which elements that touched."""
 
 import math
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,23 +56,16 @@ class Writer:
                 type(row) is type(column) is np.ndarray
                 and row.dtype.kind == column.dtype.kind == "i"
             ):
-                # Looking offsets up checks, wraps and scales the indices in one quick pass.
-                row_offsets, column_offsets = self._offsets
                 try:
-                    cells = row_offsets[row] + column_offsets[column]
-                except (IndexError, ValueError):
-                    pass  # NumPy's own message, below, names the axis.
+                    cells = np.ravel_multi_index(key, shape)
+                except ValueError:
+                    pass  # Negative or wrong: the general way handles both.
                 else:
                     self._flat[cells] = value
                     return cells.ravel(), 1 if cells.size else 0
         key = normalise(key)
         self._array[key] = value
         return self._locate(key)
-
-    @cached_property
-    def _offsets(self) -> tuple[np.ndarray, np.ndarray]:
-        height, width = self._shape
-        return np.arange(height) * width, np.arange(width)
 
     def _locate(self, key: tuple[Any, ...]) -> Runs:
         """`key` is normalised, and NumPy has accepted it."""

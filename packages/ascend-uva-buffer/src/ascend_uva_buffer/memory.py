@@ -1,7 +1,6 @@
 """Untyped host bytes, their device counterpart, and the copies between them."""
 
 import threading
-from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -13,6 +12,9 @@ from ascend_uva_buffer.staging import Staging
 
 # From this size on, the transfer itself takes no longer than a snapshot by the CPU.
 DIRECT_BYTES = 1 << 18
+
+# Some bytes: their number, on the device, on the host, and as a host tensor if they are many.
+Span = tuple[int, torch.Tensor, np.ndarray, torch.Tensor | None]
 
 
 class Memory:
@@ -38,39 +40,36 @@ class Memory:
                 self.mode = Mode(False, str(error))
         if not self.mode.zero_copy:
             self.gpu = torch.zeros_like(self.cpu, device=self.device)
-        # Kept, because slicing a tensor costs as much as the rest of a small upload's bookkeeping.
-        self._span = lru_cache(256)(partial(_span, self.gpu, self.array))
         self.staging = Staging(self.timeline)
         self._returned = self.timeline.new_event()
         self.lent = False
 
-    def send(self, start: int, stop: int, lend: bool = False) -> None:
+    def span(self, start: int, stop: int) -> Span:
+        """Worth keeping: slicing a tensor costs as much as all of `send`'s own work."""
+        direct = self.cpu[start:stop] if stop - start >= DIRECT_BYTES else None
+        return stop - start, self.gpu[start:stop], self.array[start:stop], direct
+
+    def send(self, span: Span, lend: bool = False) -> None:
         """Queue one copy of these bytes as they are now.
 
         With `lend`, a large copy with no kernel ahead of it skips the snapshot and sets `lent`:
         the host bytes must then not change before `reclaim`.
         """
-        target, source = self._span(start, stop)
-        nbytes = stop - start
-        if lend and nbytes >= DIRECT_BYTES and self.timeline.stream.query():
-            target.copy_(self.cpu[start:stop], True)
+        nbytes, target, source, direct = span
+        if lend and direct is not None and self.timeline.stream.query():
+            target.copy_(direct, True)
             self._returned.record(self.timeline.stream)
             self.lent = True
         elif nbytes:
-            slot = self.staging.ready
+            staging = self.staging
+            slot = staging.ready
             if slot is None or slot.nbytes != nbytes:
-                slot = self.staging.select(nbytes)
+                slot = staging.select(nbytes)
             slot.array[:] = source
             target.copy_(slot.tensor, True)
-            self.staging.advance()
+            staging.advance()
 
     def reclaim(self) -> None:
         if not self._returned.query():
             self._returned.synchronize()
         self.lent = False
-
-
-def _span(
-    gpu: torch.Tensor, array: np.ndarray, start: int, stop: int
-) -> tuple[torch.Tensor, np.ndarray]:
-    return gpu[start:stop], array[start:stop]

@@ -89,4 +89,6 @@ class Staging:
 
     def advance(self) -> None:
         """Runs while the copy is in flight, so it does not delay the device."""
-        self.select(self._shelf.free.pop().nbytes)
+        free = self._shelf.free
+        nbytes = free.pop().nbytes
+        self.ready = free[-1] if free and free[-1].nbytes == nbytes else self.select(nbytes)

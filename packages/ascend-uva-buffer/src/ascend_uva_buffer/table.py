@@ -1,5 +1,6 @@
 """A large host table that uploads only what was written."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy
@@ -40,6 +41,7 @@ class UvaTable:
         self.np = layout.array(numpy.asarray(memory.array.data.toreadonly()))
         self._writer = Writer(layout.array(memory.array))
         self._marks = Marks(dtype.itemsize)
+        self._span = lru_cache(256)(memory.span)
         self._scatter = Scatter(memory)
 
     def __len__(self) -> int:
@@ -71,7 +73,7 @@ class UvaTable:
             memory.timeline.follow()
             plan = self._marks.plan()
             if isinstance(plan, slice):
-                memory.send(plan.start, plan.stop, True)
+                memory.send(self._span(plan.start, plan.stop), True)
             elif plan:
                 self._scatter.send(*plan)
             self._marks.clear()
