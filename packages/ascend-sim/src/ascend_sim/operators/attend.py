@@ -70,24 +70,23 @@ def attend(
     `keys` are joined along the head size. `table` maps a request's pages; without one,
     request b reads page b, or all read the only page.
     """
-    tokens, heads, _ = query.shape
-    group, page_size = heads // kv_heads, value.shape[1]
-    value_size = value.shape[2:].numel() // kv_heads
-    result = Attended(*(torch.full((tokens, heads, n), torch.nan) for n in (value_size, 1, 1)))
-    for tile in _tiles(batch):
+    (tokens, heads, _), parts = query.shape, []
+    tiles = _tiles(batch, value.shape[1] if table is not None else 0)
+    for tile in tiles:
         count, length = tile.rows.shape
-        if table is None:
-            page, slot = tile.request.clamp(max=len(value) - 1), tile.key_rows
-        else:
-            page, slot = table[tile.request, tile.key_rows // page_size], tile.key_rows % page_size
-            call.indices("block_table", page, 0, len(value))
-        *key_parts, values = (  # (G, Nkv, Skv, D)
-            pages[page, slot].view(count, slot.shape[1], kv_heads, -1).transpose(1, 2).float()
-            for pages in (*keys, value)
+        *key_parts, values = (  # (G * Nkv, Skv, D)
+            rows.reshape(count, tile.width, kv_heads, -1)
+            .transpose(1, 2)
+            .to(torch.float32, memory_format=torch.contiguous_format)
+            .flatten(0, 1)
+            for rows in _gather(call, (*keys, value), table, tile)
         )
         key = key_parts[0] if len(key_parts) == 1 else torch.cat(key_parts, -1)
-        rows = query[tile.rows].transpose(1, 2).reshape(count, kv_heads, group * length, -1)
-        scores = ((rows.float() * scale) @ key.mT).view(count, heads, length, -1)
+        rows = (query if tile.every_row == tokens else query[tile.rows]).float()
+        if length > 1:
+            rows = rows.reshape(count, length, heads, -1).transpose(1, 2)
+        grouped = torch.bmm(rows.reshape(len(key), -1, key.shape[2]), key.mT).mul_(scale)
+        scores = grouped.view(count, heads, length, -1)
         for mask in masks:
             term = mask(tile.request[..., None], tile.query_at, tile.key_at).permute(0, 3, 1, 2)
             if term.dtype == torch.bool:
@@ -96,18 +95,40 @@ def attend(
                 scores += term
         if tile.visible is not None:
             first, last, rank = tile.visible
-            scores.masked_fill_(((rank < first) | (rank > last))[:, None], -torch.inf)
+            scores.masked_fill_((rank < first) | (rank > last), -torch.inf)
         peak = scores.amax(-1, keepdim=True)
         total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
         if sink is not None:
             total += (sink.float().view(-1, 1, 1) - peak).exp()
-        out = (scores.view(count, kv_heads, group * length, -1) @ values).view(*peak.shape[:3], -1)
-        out /= total
+        out = torch.bmm(grouped, values).view(count, heads, length, -1).div_(total)
         if zero_blind_rows:
             out.masked_fill_(peak == -torch.inf, 0)
-        for whole, part in zip(result, (out, peak, total), strict=True):
-            whole[tile.rows] = part.transpose(1, 2)
+        parts.append([part.transpose(1, 2).flatten(0, 1) for part in (out, peak, total)])
+    if tiles and tiles[0].every_row == tokens:
+        return Attended(*parts[0])
+    sizes = value.shape[2:].numel() // kv_heads, 1, 1
+    result = Attended(*(torch.full((tokens, heads, size), torch.nan) for size in sizes))
+    for tile, computed in zip(tiles, parts, strict=True):
+        for whole, part in zip(result, computed, strict=True):
+            whole.index_copy_(0, tile.rows.flatten(), part)
     return result
+
+
+def _gather(
+    call: Call, caches: Sequence[Tensor], table: Tensor | None, tile: "_Tile"
+) -> list[Tensor]:
+    pages, size = caches[0].shape[:2]
+    if table is None:
+        if tile.every_key == (pages, size):
+            return list(caches)
+        page = tile.request.clamp(max=pages - 1)
+    else:
+        page = table[tile.request, tile.columns]
+        call.indices("block_table", page, 0, pages)
+    if not all(cache.is_contiguous() for cache in caches):
+        return [cache[page, tile.slots] for cache in caches]
+    rows = tile.slots.add(page, alpha=size).view(-1)  # Several times faster than two indices.
+    return [cache.flatten(0, 1).index_select(0, rows) for cache in caches]
 
 
 def dense_mask(mask: Tensor, scale: float | None = None) -> Mask:
@@ -126,14 +147,19 @@ class _Tile(NamedTuple):
 
     request: Tensor  # (G, 1)
     rows: Tensor  # (G, Sq)
-    key_rows: Tensor  # (G, Skv)
+    width: int  # Skv
+    columns: Tensor  # (G, Skv), in the block table
+    slots: Tensor  # (G, Skv), in the page
     query_at: Tensor  # (G, Sq, 1)
     key_at: Tensor  # (G, 1, Skv)
     visible: tuple[Tensor, Tensor, Tensor] | None  # first and last key seen; unclamped key_at
+    # Set where nothing need be gathered: the shape of all queries, or of all unpaged keys.
+    every_row: int | None
+    every_key: tuple[int, int] | None
 
 
 @lru_cache(maxsize=8)  # Every layer of a step has the same batch.
-def _tiles(batch: Batch) -> list[_Tile]:
+def _tiles(batch: Batch, page_size: int) -> list[_Tile]:
     before, after, from_end = batch.band
     runs = defaultdict(list)
     for request, (queries, keys) in enumerate(
@@ -145,23 +171,37 @@ def _tiles(batch: Batch) -> list[_Tile]:
             low = min(max(start + shift - before, 0), keys - 1) // _KEY_TILE * _KEY_TILE
             high = max(min(start + length + shift + after, keys), low + 1)
             starts = batch.query_starts[request], batch.key_starts[request]
-            width = max(high - low - 1, 63).bit_length()
+            width = max(high - low - 1, 255).bit_length()
             runs[length, width].append((request, start, shift, low, high, *starts))
     tiles = []
     for (length, width), alike in runs.items():
         most = max(_SCORES // (max(length, 64) << width), 1)
-        tiles += [_tile(part, length, batch.band) for part in torch.tensor(alike).split(most)]
+        parts = torch.tensor(alike).split(most)
+        tiles += [_tile(part, length, batch.band, page_size) for part in parts]
     return tiles
 
 
-def _tile(runs: Tensor, length: int, band: Band) -> _Tile:
+def _tile(runs: Tensor, length: int, band: Band, page_size: int) -> _Tile:
     request, start, shift, low, high, query_start, key_start = runs[..., None].unbind(1)
-    query_at = start + torch.arange(length)
-    rank = low + torch.arange(int((high - low).max()))
+    count, width = len(runs), int((high - low).max())
+    query_at, rank = start + torch.arange(length), low + torch.arange(width)
     key_at = rank.minimum(high - 1)
     first = query_at + shift - band.before
     last = (query_at + shift + band.after).minimum(high - 1)
     sees_all = bool((first <= low).all() and (last >= rank[:, -1:]).all())
-    visible = None if sees_all else (first[..., None], last[..., None], rank[:, None])
-    rows, key_rows = query_start + query_at, key_start + key_at
-    return _Tile(request, rows, key_rows, query_at[..., None], key_at[:, None], visible)
+    visible = first[:, None, :, None], last[:, None, :, None], rank[:, None, None]
+    rows, slots = query_start + query_at, key_start + key_at
+    in_order = torch.equal(rows.flatten(), torch.arange(rows.numel()))
+    whole = (slots == torch.arange(width)).all() and (request.T == torch.arange(count)).all()
+    return _Tile(
+        request,
+        rows,
+        width,
+        slots // max(page_size, 1),
+        slots % page_size if page_size else slots,
+        query_at[..., None],
+        key_at[:, None],
+        None if sees_all else visible,
+        rows.numel() if in_order else None,
+        (count, width) if whole else None,
+    )

@@ -144,19 +144,17 @@ class Call:
 
     # The checks below read device memory, so they belong in the kernel.
 
-    def indices(self, name: str, values: Tensor, low: int, high: int) -> None:
-        """Every value is in [low, high)."""
-        if values.numel():
-            least, most = map(int, values.aminmax())
-            if least < low or most >= high:
-                got = least if least < low else most
-                self.fail(name, f"must hold values from {low} to {high - 1}", got)
+    def indices(self, name: str, values: Tensor, low: int, high: int) -> int:
+        """Every value is in [low, high). Gives the least."""
+        least, most = map(int, values.aminmax()) if values.numel() else (low, low - 1)
+        if least < low or most >= high:
+            got = least if least < low else most
+            self.fail(name, f"must hold values from {low} to {high - 1}", got)
+        return least
 
     def unique(self, name: str, values: Tensor) -> None:
-        if values.numel() > 1:
-            found, counts = values.unique(return_counts=True)
-            if len(found) < values.numel():
-                self.fail(name, "must not repeat a value", f"{found[counts > 1][0]} twice")
+        if len(set(values.tolist())) < len(values):
+            self.fail(name, "must not repeat a value", f"{values.mode().values} more than once")
 
 
 def poison(tensor: Tensor) -> Tensor:

@@ -11,12 +11,13 @@ _PAGE = "op-plugin torch_npu-npu_scatter_pa_kv_cache.md"
 def write_slots(call: Call, name: str, slots: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
     """Store each pair's rows in its (block, position, ...) pages. Slot -1 is skipped."""
     blocks, size = pairs[0][1].shape[:2]
-    call.indices(name, slots, -1, blocks * size)
-    live = (slots >= 0).nonzero()[:, 0]
-    slots = slots[live].long()
+    if call.indices(name, slots, -1, blocks * size) < 0:
+        live = slots >= 0
+        slots, pairs = slots[live], tuple((rows[live], pages) for rows, pages in pairs)
     call.unique(name, slots)
+    places = slots // size, slots % size
     for rows, pages in pairs:
-        pages[slots // size, slots % size] = rows[live].reshape(-1, *pages.shape[2:])
+        pages[places] = rows.reshape(-1, *pages.shape[2:])
 
 
 def cache_writer(call: Call, fractal: bool) -> Compute:

@@ -83,6 +83,7 @@ def add_layer_norm(
     epsilon: float,
     additional_output: bool,
 ) -> Compute:
+    call.models(x1.dtype == x2.dtype == gamma.dtype, "x2", "mixed dtypes")
     check_residual(call, x1, gamma)
     call.dtype("beta", x1.dtype)
     call.shape("beta", gamma.shape)

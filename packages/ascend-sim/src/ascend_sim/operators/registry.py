@@ -114,19 +114,20 @@ def prepare(
     call = Call(schema.name.partition("::")[2], op.source, device, op.spelling)
     if device.chip not in op.chips:
         call.fail("chip", f"must be one of {list(op.chips)}", device.chip)
-    for position, (name, default, is_out) in enumerate(_parameters(schema)):
-        value = args[position] if position < len(args) else kwargs.get(name, default)
-        name = op.renamed.get(name, name)
-        if name in op.modelled:
+    names, defaults, others = _parameters(schema)
+    call.arguments = defaults.copy()
+    for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+        if name in others:
+            call.models(not isinstance(value, Tensor) and value in (None, others[name]), name)
+        elif (name := op.renamed.get(name, name)) in defaults:
             call.arguments[name] = _bind(call, op, name, value)
-        elif not is_out:
-            unset = value is None or (not isinstance(value, Tensor) and value == default)
-            call.models(unset, name)
     return Kernel(call, op.define(call, **{n: call.arguments.get(n) for n in _taken(op.define)}))
 
 
 def _bind(call: Call, op: Operator, name: str, value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if value is None:
+        return None
+    if isinstance(value, (list, tuple)):
         if value and not isinstance(value[0], Tensor):
             return list(value)
         return [_bind(call, op, name, item) for item in value] or None
@@ -145,13 +146,21 @@ def _bind(call: Call, op: Operator, name: str, value: Any) -> Any:
     return call.device.view(value)
 
 
-_SCHEMAS: dict[tuple[str, str], list[tuple[str, Any, bool]]] = {}
+# All names in order, the modelled arguments' defaults, and the defaults that others must keep.
+_Parameters = tuple[list[str], dict[str, Any], dict[str, Any]]
+_SCHEMAS: dict[tuple[str, str], _Parameters] = {}
 
 
-def _parameters(schema: torch.FunctionSchema) -> list[tuple[str, Any, bool]]:
+def _parameters(schema: torch.FunctionSchema) -> _Parameters:
     key = (schema.name, schema.overload_name)
     if key not in _SCHEMAS:
-        _SCHEMAS[key] = [(a.name, a.default_value, a.is_out) for a in schema.arguments]
+        op, defaults, others = OPERATORS[schema.name], {}, {}
+        for argument in schema.arguments:
+            if (name := op.renamed.get(argument.name, argument.name)) in op.modelled:
+                defaults[name] = argument.default_value
+            elif not argument.is_out:
+                others[argument.name] = argument.default_value
+        _SCHEMAS[key] = [argument.name for argument in schema.arguments], defaults, others
     return _SCHEMAS[key]
 
 
