@@ -35,6 +35,11 @@ def capturing() -> "Graph | None":
     return _capturing.get()
 
 
+def borrowed(value: Any) -> Any:
+    """`value` with tensors that do not own their memory, so later layers and graphs can reuse it."""
+    return tree_map_only(torch.Tensor, _C._weak_ref_tensor, value)
+
+
 @cache
 def _update_stream(device: int) -> npu.Stream:
     return npu.Stream(device)
@@ -76,9 +81,7 @@ class Graph(npu.NPUGraph):
         npu.graph_task_group_begin(stream)
         operator(**arguments)
         handle = npu.graph_task_group_end(stream)
-        # Owning the tensors would stop later layers and graphs from reusing their memory.
-        borrowed = tree_map_only(torch.Tensor, _C._weak_ref_tensor, arguments)
-        self.tasks.append(_Task(operator, borrowed, name, lengths, handle, updated))
+        self.tasks.append(_Task(operator, borrowed(arguments), name, lengths, handle, updated))
 
     def replay(self) -> None:
         if not self.tasks:

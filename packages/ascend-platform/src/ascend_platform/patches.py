@@ -9,12 +9,14 @@ from types import ModuleType
 
 import torch
 import torch_npu
+from vllm.compilation import breakable_cudagraph
+from vllm.utils import torch_utils
 from vllm.v1.worker.gpu import buffer_utils, cudagraph_utils, model_runner
 from vllm.v1.worker.gpu.model_states import prompt_embeds
 
 from ascend_platform.block_tables import BlockTables
 from ascend_platform.graph_manager import GraphManager
-from ascend_platform.graphs import Graph
+from ascend_platform.graphs import Graph, borrowed
 from ascend_platform.sampler import Sampler
 from ascend_uva_buffer import UvaBuffer, default_mode
 
@@ -43,6 +45,9 @@ def capturing_graphs() -> AbstractContextManager[None]:
         (torch.cuda, "current_stream", torch_npu.npu.current_stream),
         # vLLM's own caches the stream, and sees changes only through torch.cuda.set_stream.
         (cudagraph_utils, "current_stream", torch_npu.npu.current_stream),
+        # vLLM's own is in its CUDA extension.
+        (torch_utils, "weak_ref_tensor", borrowed),
+        (breakable_cudagraph, "weak_ref_tensor", borrowed),
     )
 
 

@@ -6,6 +6,7 @@ vLLM imports this file while its own modules are half loaded, so most imports wa
 import logging
 import os
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -63,6 +64,9 @@ class AscendPlatform(Platform):
     def pre_register_and_update(cls, parser: Any = None) -> None:
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
+        if not find_spec("ascend_compiler"):
+            # Otherwise vLLM drops piecewise graphs for a model that is not compiled.
+            os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -183,17 +187,31 @@ class AscendPlatform(Platform):
     def get_cudagraph_capture_defaults(
         self, vllm_config: "VllmConfig"
     ) -> "CUDAGraphCaptureDefaults":
-        from vllm.config.compilation import CUDAGraphCaptureDefaults
+        from ascend_platform.graph_plan import capture_limits
 
-        return CUDAGraphCaptureDefaults(
-            max_prefill_tokens=512, max_decode_requests=vllm_config.scheduler_config.max_num_seqs
-        )
+        return capture_limits(vllm_config)
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
-        from ascend_platform.engine_config import decode_graph_sizes
+        from ascend_platform.graph_plan import decode_sizes
 
-        return decode_graph_sizes(max_requests)
+        return decode_sizes(max_requests)
+
+    @classmethod
+    def get_prefill_cudagraph_capture_grid(
+        cls, max_tokens: int, dense_head: bool = False
+    ) -> list[int]:
+        from ascend_platform.graph_plan import prefill_sizes
+
+        return prefill_sizes(max_tokens)
+
+    @classmethod
+    def get_static_graph_wrapper_cls(cls) -> str:
+        return "ascend_platform.graph_plan.left_uncaptured"
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
 
     # Communication
 
