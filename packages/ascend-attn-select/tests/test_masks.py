@@ -79,7 +79,7 @@ def test_only_values_that_really_hide_count_as_hidden():
 
 @pytest.mark.parametrize("rebuilt", [False, True])
 def test_layers_share_one_analysis(device, qkv, assert_attention, analyses, rebuilt):
-    tensors, mask = qkv(device), Structure.of(causal=True).to_mask(24, 24, device)
+    tensors, mask = qkv(device), Structure.of(causal=True).to_mask(24, 24, device)[0, 0]
     for _ in range(24):
         out = attention(*tensors, mask.clone() if rebuilt else mask)
     assert analyses == [Structure.of(causal=True)]

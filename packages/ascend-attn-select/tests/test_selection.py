@@ -188,7 +188,7 @@ def test_a_winner_written_by_hand_stands(toy_kernel, qkv, table_path):
     attention(*qkv())
     data = json.loads(table_path.read_text())
     [section] = data["machines"].values()
-    section.update(dict.fromkeys(section, {"winner": "slow/BNSD"}))
+    section.update({key: {"winner": "slow/BNSD"} for key in section})
     table_path.write_text(json.dumps(data))
     select.configure()
     calls.clear()

@@ -11,30 +11,34 @@ from ascend_attn_select.devices import Constant
 from ascend_attn_select.errors import require
 from ascend_attn_select.kernels.base import Kernel
 from ascend_attn_select.layouts import convert, in_order
-from ascend_attn_select.problem import Problem, Run, dtype_name
+from ascend_attn_select.problem import MaskForm, Problem, Run, dtype_name
 from ascend_attn_select.structure import NO_MASK
 
 MAX_MASK_BYTES = 1 << 31  # of a mask that we write out in full
 
 
 class MaskRecipe(NamedTuple):
-    """Turns a 4-D mask in torch's meaning into what an adapted kernel takes."""
+    """Turns a mask in torch's meaning into what an adapted kernel takes."""
 
-    shape: tuple[int, ...] | None  # inverted and written out to this, for Ascend's operators
-    guard: bool  # empty rows are opened, and reported so that they can be zeroed
+    new_axes: int = 0
+    shape: tuple[int, ...] | None = None  # inverted and written out to this, for Ascend's operators
+    guard: bool = False  # empty rows are opened, and reported so that they can be zeroed
     additive: torch.dtype | None = None  # from bool
 
     def __call__(self, mask: Tensor) -> Any:
-        if self.guard:
-            additive = mask.dtype != torch.bool
-            empty = ~(mask != -torch.inf if additive else mask).any(-1, keepdim=True)
-            mask = mask.masked_fill(empty, 0) if additive else mask | empty
-        if self.additive is not None:
-            mask = torch.where(mask, *_zero_and_minus_infinity(self.additive, mask.device)())
-        if self.shape is not None:
-            mask = ~mask
-            mask = (mask if mask.shape == self.shape else mask.expand(self.shape)).contiguous()
-        return (mask, empty) if self.guard else mask
+        new_axes, shape, guard, additive = self
+        if new_axes:
+            mask = mask[(None,) * new_axes]
+        if guard:
+            boolean = mask.dtype == torch.bool
+            empty = ~(mask if boolean else mask != -torch.inf).any(-1, keepdim=True)
+            mask = mask | empty if boolean else mask.masked_fill(empty, 0)
+        if additive is not None:
+            mask = torch.where(mask, *_zero_and_minus_infinity(additive, mask.device)())
+        if shape is not None:
+            mask = mask.logical_not()
+            mask = (mask if mask.shape == shape else mask.expand(shape)).contiguous()
+        return (mask, empty) if guard else mask
 
 
 @cache
@@ -55,25 +59,30 @@ def adapt(
     if p.heads != p.kv_heads and not kernel.grouped:
         return _ungrouped(kernel, layout, p, empty_rows)
 
-    recipe = MaskRecipe(None, False)
-    inner = replace(p, layout=layout)
+    recipe, inner = MaskRecipe(), replace(p, layout=layout)
     if p.mask is not None:
-        boolean = p.mask.dtype == torch.bool
-        takes = kernel.additive_masks or (boolean and kernel.bool_masks)
-        require(takes, f"it takes no {'bool' if boolean else 'additive'} mask")
-        shape = additive = None
-        if boolean and not kernel.bool_masks:
-            additive = p.dtype
-            inner = replace(inner, mask=p.mask._replace(dtype=additive))
-        elif boolean and kernel.ascend_masks:
-            batch, heads = p.mask.shape[:2]
-            shape = (batch if heads == 1 else p.batch, heads, p.q_len, p.kv_len)
-            require(torch.Size(shape).numel() <= MAX_MASK_BYTES, "the full mask would pass 2 GiB")
-            inner = replace(inner, mask=p.mask._replace(shape=shape))
-        recipe = MaskRecipe(shape, empty_rows and not kernel.zeros_empty_rows, additive)
-
+        recipe = _recipe(kernel, p, p.mask, empty_rows)
+        shape = (1, 1, *recipe.shape)[-4:] if recipe.shape else p.mask.shape
+        inner = replace(inner, mask=MaskForm(shape, recipe.additive or p.mask.dtype))
     run = _laid_out(kernel.bind(inner), kernel, layout, p)
     return (_zeroing(run, p) if recipe.guard else run), (recipe if any(recipe) else None)
+
+
+def _recipe(kernel: Kernel, p: Problem, mask: MaskForm, empty_rows: bool) -> MaskRecipe:
+    boolean = mask.dtype == torch.bool
+    takes = kernel.additive_masks or (boolean and kernel.bool_masks)
+    require(takes, f"it takes no {'bool' if boolean else 'additive'} mask")
+    recipe = MaskRecipe(4 - mask.dims, guard=empty_rows and not kernel.zeros_empty_rows)
+    if boolean and not kernel.bool_masks:
+        return recipe._replace(additive=p.dtype)
+    if not (boolean and kernel.ascend_masks):
+        return recipe
+    batch, heads = mask.shape[:2]
+    shape = (batch if heads == 1 else p.batch, heads, p.q_len, p.kv_len)
+    require(torch.Size(shape).numel() <= MAX_MASK_BYTES, "the full mask would pass 2 GiB")
+    if mask.dims == 2 and p.q_len > 1 and not recipe.guard:
+        return MaskRecipe(shape=shape[2:])  # which saves a view
+    return recipe._replace(shape=shape)
 
 
 def _laid_out(run: Run, kernel: Kernel, layout: str, p: Problem) -> Run:

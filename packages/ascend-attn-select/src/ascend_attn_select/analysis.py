@@ -20,14 +20,14 @@ def analyse_mask(mask: Tensor) -> Structure | None:
 
     It waits for the device. The result may be passed as `attn_mask` in place of the tensor.
     """
-    if not 2 <= mask.dim() <= 4 or not (mask.dtype == torch.bool or mask.is_floating_point()):
+    if mask.dim() > 4 or not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise ParametersInvalid(
-            f"A mask must be bool or floating, of 2 to 4 dimensions; got {mask.dtype} {mask.shape}"
+            f"A mask must be bool or floating, of up to 4 dimensions; got {mask.dtype} {mask.shape}"
         )
     if capture_test(mask.device.type)():
         raise ParametersInvalid("A mask cannot be analysed during graph capture; do it before")
     # One column may stand for any number of keys, which spans cannot say.
-    if mask.shape[-1] == 1 or not mask.numel():
+    if mask.shape[-1:] in ((), (1,)) or not mask.numel():
         return None
     mask = without_repeats(mask.detach())[(None,) * (4 - mask.dim())]
     keep = mask if mask.dtype == torch.bool else mask == 0

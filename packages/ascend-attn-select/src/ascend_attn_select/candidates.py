@@ -75,7 +75,6 @@ def _direct(kernel: Kernel, layout: str, p: Problem) -> Run:
 def _each(kernel: Kernel, layout: str, p: Problem) -> Run:
     shapes = {(piece.rows[1] - piece.rows[0], _count(piece.keys)) for piece in p.pieces}
     require(not kernel.plans_each_shape or len(shapes) <= _MAX_PLANS, "too many lengths to plan")
-    require(p.pieces, "no query sees a key")
     runs = [_piece(kernel, layout, p, piece) for piece in p.pieces]
     if len(runs) == 1 and not p.has_empty_rows:
         return runs[0]

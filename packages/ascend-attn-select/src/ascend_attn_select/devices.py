@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+DEVICE_TYPES = ("cpu", "cuda", "npu")
 _KEPT_BYTES = 64 << 20
 _KEPT_COUNT = 1024
 
@@ -17,7 +18,7 @@ _KEPT_COUNT = 1024
 @cache
 def capture_test(device_type: str) -> Callable[[], bool]:
     """A function that says whether the current stream is being captured."""
-    if device_type == "cpu":
+    if device_type not in ("cuda", "npu"):
         return bool
     return torch.get_device_module(device_type).is_current_stream_capturing
 

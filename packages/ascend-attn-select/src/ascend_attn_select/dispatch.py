@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ascend_attn_select.devices import DEVICE_TYPES
 from ascend_attn_select.errors import ParametersInvalid
 from ascend_attn_select.layouts import batch_heads_length_size, memory_order
-from ascend_attn_select.plans import Plan, plan_for
+from ascend_attn_select.plans import REFERENCE, Plan, plan_for
 from ascend_attn_select.problem import MaskForm, Problem
 from ascend_attn_select.routing import Router
 from ascend_attn_select.selector import MODES, on_change, selector
@@ -27,7 +28,7 @@ def dispatch(
     layout: str,
     policy: str,
 ) -> Tensor:
-    """Attention without gradients. KV heads may be fewer; a mask has 4 dimensions."""
+    """Attention without gradients. KV heads may be fewer."""
     form: Any
     if mask is None or isinstance(mask, Structure):
         form, mask = mask, None
@@ -57,7 +58,9 @@ def dispatch(
 @lru_cache(512)
 def _find(*signature: Any) -> Plan | Router:
     problem = describe(*signature[:-1])
-    plan = plan_for(problem, signature[-1] or selector().kernel or selector().mode)
+    policy = signature[-1] or selector().kernel or selector().mode
+    # On meta tensors, and on devices that we do not know how to time.
+    plan = plan_for(problem, policy if problem.device.type in DEVICE_TYPES else REFERENCE)
     if problem.mask is None or plan.policy not in MODES or problem.is_empty:
         return plan
     return Router(plan)
@@ -101,7 +104,10 @@ def describe(
     if isinstance(mask, Structure):
         structure = mask.fitted(batch, q_len, kv_len)
     elif mask is not None:
-        form, full = MaskForm(tuple(mask[0]), mask[1]), (batch, heads, q_len, kv_len)
+        form, full = (
+            MaskForm((*[1] * (4 - len(mask[0])), *mask[0]), mask[1], len(mask[0])),
+            (batch, heads, q_len, kv_len),
+        )
         if form.dtype not in (torch.bool, torch.float32, dtype):
             raise ParametersInvalid(f"The mask must be bool, float32 or {dtype}, not {form.dtype}")
         if len(form.shape) != 4 or any(

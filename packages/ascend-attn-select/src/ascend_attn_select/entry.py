@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
 from torch.compiler import is_compiling
 
@@ -32,22 +32,20 @@ def attend(
     policy: str,
 ) -> Tensor:
     """`policy` is "" for the process's settings, a mode, or a candidate's name."""
-    ordinary = type(query) is type(key) is type(value) is Tensor
-    if mask is not None and type(mask) is not Structure:
-        if not isinstance(mask, Tensor):
-            raise ParametersInvalid(f"The mask must be a tensor or a Structure, not {type(mask)}")
-        if mask.ndim < 4:
-            mask = mask[(None,) * (4 - mask.ndim)]
-        ordinary = ordinary and type(mask) is Tensor and not mask.requires_grad
     if (
         not is_compiling()
-        and ordinary
-        and not (query.requires_grad or key.requires_grad or value.requires_grad)
+        and type(query) is type(key) is type(value) is Tensor
+        and (mask is None or type(mask) is Structure or type(mask) is Tensor)
+        and not (is_grad_enabled() and _needs_gradients(query, key, value, mask))
         and not (_is_any_autocast_enabled() or _are_functorch_transforms_active())
-        and not query.is_meta
     ):
         return dispatch(query, key, value, mask, scale, layout, policy)
     return _attend_with_care(query, key, value, mask, scale, layout, policy)
+
+
+def _needs_gradients(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> bool:
+    learned_mask = getattr(mask, "requires_grad", False)
+    return query.requires_grad or key.requires_grad or value.requires_grad or learned_mask
 
 
 def _attend_with_care(
@@ -59,15 +57,16 @@ def _attend_with_care(
     layout: str,
     policy: str,
 ) -> Tensor:
+    if not (mask is None or isinstance(mask, (Tensor, Structure))):
+        raise ParametersInvalid(f"The mask must be a tensor or a Structure, not {type(mask)}")
     tensors = [query, key, value, *([mask] if isinstance(mask, Tensor) else [])]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise ParametersInvalid(f"Query, key and value must be tensors, not {type(tensor)}")
     if (
-        (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+        (is_grad_enabled() and _needs_gradients(query, key, value, mask))
         or any(type(each) not in (Tensor, torch.nn.Parameter) for each in tensors)
         or _are_functorch_transforms_active()
-        or query.is_meta
     ):
         return by_torch(query, key, value, mask, 0.0, scale, layout)
     if torch.is_autocast_enabled(query.device.type):

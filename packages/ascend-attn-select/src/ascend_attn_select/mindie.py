@@ -13,6 +13,8 @@ from ascend_attn_select.errors import ParametersInvalid
 from ascend_attn_select.plans import REFERENCE
 from ascend_attn_select.selector import MODES, selector
 
+_NUMBERS = (float, int)
+
 
 def attention_forward(
     query: Tensor,
@@ -52,9 +54,13 @@ def attention_forward(
         raise ParametersInvalid(f"opt_mode is {opt_mode!r}; use runtime, static or manual")
     if kwargs:
         _warn(f"attention_forward ignores the unknown arguments {', '.join(kwargs)}.")
-    if scale is not None and not isinstance(scale, float | int):
+    if scale is not None and not isinstance(scale, _NUMBERS):
         raise ParametersInvalid(f"scale must be a number, not {type(scale)}")
-    if attn_mask is not None and isinstance(attn_mask, Tensor) and attn_mask.dtype != torch.bool:
+    if (
+        attn_mask is not None
+        and isinstance(attn_mask, Tensor)
+        and attn_mask.dtype is not torch.bool
+    ):
         attn_mask = _as_torch_means_it(attn_mask, query.dtype)
     return attend(query, key, value, attn_mask, scale, "BNSD" if head_first else "BSND", policy)
 

@@ -56,7 +56,8 @@ def _sample_masks(p: Problem) -> list[Tensor | None]:
     mask = values > -0.5 if boolean else values.masked_fill(values < -0.5, -torch.inf)
     with_empty_row = mask.clone() if mask.numel() == mask.shape[3] else mask
     with_empty_row[0, 0, 0] = False if boolean else -torch.inf
-    return [mask] if with_empty_row is mask else [mask, with_empty_row]
+    masks = [mask] if with_empty_row is mask else [mask, with_empty_row]
+    return [each.view(p.mask.shape[4 - p.mask.dims :]) for each in masks]
 
 
 class Probe:

@@ -17,6 +17,7 @@ Run = Callable[[Tensor, Tensor, Tensor, Any], Tensor]  # query, key, value, mask
 class MaskForm(NamedTuple):
     shape: tuple[int, ...]  # 4 sizes, each 1 or that of [B, N, queries, keys]
     dtype: torch.dtype
+    dims: int = 4  # of the caller's tensor, which may leave leading axes out
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ class Problem:
 
     @property
     def is_empty(self) -> bool:
-        return 0 in (self.batch, self.heads, self.q_len, self.kv_len, self.value_size)
+        """Whether there is nothing to compute, so that the result is all zeros."""
+        sizes = (self.batch, self.heads, self.q_len, self.kv_len, self.value_size)
+        return 0 in sizes or not self.pieces
 
     @cached_property
     def pieces(self) -> list[Piece]:

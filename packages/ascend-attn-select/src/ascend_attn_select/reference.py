@@ -29,11 +29,11 @@ def reference(
         rows = torch.arange(p.q_len, dtype=torch.int32, device=p.device)
     shape = (p.batch, p.heads, len(rows), p.value_size)
     out = allocate(lambda size: query.new_zeros(size, dtype=dtype), shape, "BNSD", p.q_order)
-    if out.numel() and p.kv_len:
+    if not p.is_empty:
         mask_of = _mask_rows(p, mask)
         key, value = key.to(wide).mT, value.to(wide)
         at_once = max(1, _SCORES // (p.batch * p.heads * p.kv_len))
-        with torch.autocast(p.device.type, enabled=False):
+        with torch._C._DisableAutocast():
             for start in range(0, len(rows), at_once):
                 some = rows[start : start + at_once]
                 part = query.index_select(2, some).to(wide) * p.scale

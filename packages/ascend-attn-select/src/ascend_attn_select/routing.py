@@ -4,6 +4,7 @@ The first way is right whatever the mask holds. The second must compare the mask
 at each call, and is taken only where it wins the race with that included.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -61,19 +62,24 @@ class Router:
         # Until something is timed: multiply-adds at the speed of a good device of the kind.
         work = p.batch * p.heads * max(p.q_len, 16) * p.kv_len * (p.head_size + p.value_size)
         self._allowance = _EXPLORING * max(10, work / (1e5 if p.device.type == "cpu" else 2e8))
-        self._routes: dict[Structure, Route | None] = {}
+        self._routes: dict[Structure | None, Route | None] = {}
+        self._routeless: Callable[[], Tensor | None] = lambda: None  # the last such mask, weakly
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         account = self._account
+        if self._routeless() is mask:
+            account.credit += self._allowance
+            return self.plain.run(query, key, value, mask)
+
+        account.credit = min(account.credit, self._limit)
         snapshot = snapshots.recall(mask)
         if snapshot is not None:
             route = self._route(snapshot, query, key, value, mask)
             if route is None:
-                self._earn(self._allowance)
                 return self.plain.run(query, key, value, mask)
             out = snapshot.if_equal(mask, partial(route.plan.run, query, key, value, None))
             if out is not None:
-                self._earn(route.saving)
+                account.credit += route.saving
                 return out
             snapshots.forget(snapshot)
             account.credit -= route.time
@@ -85,24 +91,32 @@ class Router:
                 account.credit -= self._cost
                 snapshot = snapshots.take(mask)
             if route := self._route(snapshot, query, key, value, mask):
-                self._earn(route.saving)
+                account.credit += route.saving
                 return route.plan.run(query, key, value, None)
         account.credit += self._allowance
         return self.plain.run(query, key, value, mask)
-
-    def _earn(self, amount: float) -> None:
-        self._account.credit = min(self._account.credit + amount, self._limit)
 
     def _route(
         self, snapshot: Snapshot, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
     ) -> Route | None:
         structure = snapshot.structure
-        if structure is None:
-            return None
-        try:
-            return self._routes[structure]
-        except KeyError:
-            pass
+        if structure is not None and structure not in self._routes:
+            route, lasting = self._find_route(snapshot, query, key, value, mask)
+            if not lasting:
+                return route
+            if len(self._routes) >= _MAX_ROUTES:
+                self._routes.clear()
+            self._routes[structure] = route
+        route = self._routes.get(structure)
+        if route is None:
+            self._routeless = snapshot.source
+        return route
+
+    def _find_route(
+        self, snapshot: Snapshot, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+    ) -> tuple[Route | None, bool]:
+        structure = snapshot.structure
+        assert structure is not None
         p = self.plain.problem
         fitted = structure.fitted(p.batch, p.q_len, p.kv_len)
         plan = plan_for(replace(p, mask=None, structure=fitted), self.plain.policy)
@@ -125,11 +139,7 @@ class Router:
             self._allowance = max(self._allowance, _EXPLORING * given)
             if entry.winner == BY_STRUCTURE:
                 route = Route(plan, structured, given - structured if given else self._limit)
-        if lasting:
-            if len(self._routes) >= _MAX_ROUTES:
-                self._routes.clear()
-            self._routes[structure] = route
-        return route
+        return route, lasting
 
 
 def route_key(given: Problem, structured: Problem) -> str:

@@ -107,16 +107,12 @@ def _bind_fused_score(p: Problem) -> Run:
     else:
         require(_key_lengths(p) is None, "it takes lengths only in the TND layout")
     operator = torch.ops.npu.npu_fusion_attention.default
-    options: dict[str, Any] = {"scale": p.scale}
-    if mode:
-        options |= {"sparse_mode": mode, "pre_tockens": before, "next_tockens": after}
-    if rows is not None:
-        options |= {"actual_seq_qlen": rows, "actual_seq_kvlen": keys}
-    if p.mask is not None:
-        options["inner_precise"] = _FIX_EMPTY_ROWS
-    heads, layout = p.heads, p.layout
+    precise = 0 if p.mask is None else _FIX_EMPTY_ROWS
+    # keep_prob to sparse_mode. By position and only if needed, as parsing them costs microseconds.
+    rest = (1.0, before, after, precise, None, rows, keys, mode) if mode or rows or precise else ()
+    heads, layout, scale = p.heads, p.layout, p.scale
     return _finish(
-        p, lambda q, k, v, mask: operator(q, k, v, heads, layout, None, None, mask, **options)[0]
+        p, lambda q, k, v, mask: operator(q, k, v, heads, layout, None, None, mask, scale, *rest)[0]
     )
 
 
