@@ -10,7 +10,7 @@ def test_defaults(configure):
     config = configure()
     assert config.cache_config.block_size == 128
     assert config.cache_config.enable_prefix_caching
-    assert config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL_DECODE_ONLY
+    assert config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE
     assert config.parallel_config.worker_cls == "ascend_platform.worker.AscendWorker"
     assert config.scheduler_config.async_scheduling
 
@@ -38,7 +38,6 @@ def test_the_users_choices_stay(configure, monkeypatch):
 def test_the_largest_batch_is_always_captured(configure, requests, sizes):
     config = configure(max_num_seqs=requests, compilation_config=sizes)
     assert config.compilation_config.decode_cudagraph_capture_request_sizes[-1] == requests
-    assert config.compilation_config.max_cudagraph_capture_size == requests
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
-"""Chooses the graph for a step, and keeps count of the decode steps that have none."""
+"""Chooses the graph for a step, and keeps count of the steps that have none."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, ModelCudaGraphManager
 
@@ -27,7 +29,10 @@ class _ByContext:
 
 
 class GraphManager(ModelCudaGraphManager):
-    eager_decode_steps = 0
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.eager_decode_steps = self.eager_prefill_steps = 0
+        self._captured_inputs: dict[Any, dict[str, Any]] = {}
 
     def capture(
         self,
@@ -68,7 +73,9 @@ class GraphManager(ModelCudaGraphManager):
         self, num_reqs: int, num_tokens: int, uniform_token_count: int | None, *args: Any, **kw: Any
     ) -> BatchExecutionDescriptor:
         desc = super().dispatch(num_reqs, num_tokens, uniform_token_count, *args, **kw)
-        if desc.cg_mode == CUDAGraphMode.NONE and uniform_token_count and self._graphs_captured:
+        if desc.cg_mode != CUDAGraphMode.NONE or not self._graphs_captured:
+            return desc
+        if uniform_token_count:
             self.eager_decode_steps += 1
             if self.eager_decode_steps == 1:
                 logger.warning(
@@ -78,7 +85,31 @@ class GraphManager(ModelCudaGraphManager):
                     num_reqs,
                     uniform_token_count,
                 )
+        elif num_tokens:
+            self._count_eager_prefill(f"no graph holds its {num_tokens} tokens")
         return desc
+
+    def run_pw_graph(self, model: Any, model_inputs: dict[str, Any]) -> Any:
+        # A replay reads the tensors of its capture. Rerankers, for one, bring others.
+        inputs = {
+            name: value.data_ptr()
+            for name, value in model_inputs.items()
+            if isinstance(value, torch.Tensor)
+        }
+        batch = get_forward_context().batch_descriptor
+        if self._captured_inputs.setdefault(batch, inputs) == inputs:
+            return super().run_pw_graph(model, model_inputs)
+        self._count_eager_prefill("it has inputs that the graphs were captured without")
+        return model(**model_inputs)
+
+    def release_graphs(self) -> None:
+        super().release_graphs()
+        self._captured_inputs.clear()
+
+    def _count_eager_prefill(self, reason: str) -> None:
+        self.eager_prefill_steps += 1
+        if self.eager_prefill_steps == 1:
+            logger.info("A step that reads prompts runs eagerly, because %s.", reason)
 
     @property
     def _max_len(self) -> int:

@@ -1,9 +1,9 @@
 """This platform's part of `--additional-config`, as one frozen value."""
 
 import difflib
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
@@ -33,6 +33,14 @@ class SchedulerSettings(Section):
 class Settings(Section):
     ascend_scheduler_config: SchedulerSettings | None = None
     ascend_compilation_config: dict[str, Any] | None = None  # read by ascend-compiler
+    # Older drivers have 2048 streams, of which HCCL and torch_npu take some.
+    graph_stream_budget: PositiveInt = 1800
+    weight_nz_mode: Literal[0, 1, 2] = (
+        1  # FRACTAL_NZ for no weights, for quantised ones, or for all
+    )
+    enable_mlapo: bool = True  # MLA's fused prolog, where its limits are met
+    multistream_overlap_shared_expert: bool = False
+    enable_cpu_binding: bool = True
 
     @classmethod
     def of(cls, vllm_config: VllmConfig) -> Self:

@@ -140,6 +140,8 @@ class PagedAttention(AttentionImpl):
             return paged_decode(query, *paged, **options, out=output)
 
         live = output
+        if step.query_ends[-1] < len(query):
+            step.cover(len(query), keys.shape[1])
         if (tokens := step.query_ends[-1]) < len(query):
             # Rows left as they were could hold NaN, which quantising would spread to real rows.
             output[tokens:].zero_()

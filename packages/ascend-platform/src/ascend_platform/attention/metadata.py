@@ -22,7 +22,7 @@ logger = init_logger(__name__)
 _MASK_SIZE = 2048  # the operator tiles this causal mask over sequences of any length
 
 
-@dataclass(frozen=True)
+@dataclass
 class PagedMetadata:
     block_table: Tensor  # [requests, blocks]
     seq_lens: Tensor  # [requests], on the device
@@ -30,9 +30,19 @@ class PagedMetadata:
     query_ends: list[int]  # cumulative
     mask: Tensor
     unused_lse: Tensor  # the operator's second output
-    splits: int = (
-        0  # above 0: use our kernel, which reads `seq_lens`, in place of the vendor's operator
-    )
+    # Above 0: use our kernel, which reads `seq_lens`, in place of the vendor's operator.
+    splits: int = 0
+
+    def cover(self, tokens: int, block_size: int) -> None:
+        """Makes the padding up to `tokens` a request of its own, whose keys are in block 0.
+
+        That is one launch a step, where clearing the padding's output is one a layer.
+        """
+        padding = tokens - self.query_ends[-1]
+        if padding <= self.block_table.shape[1] * block_size:
+            self.block_table = torch.nn.functional.pad(self.block_table, (0, 0, 0, 1))
+            self.query_ends = [*self.query_ends, tokens]
+            self.lengths = HostLengths([*self.lengths.values, padding])
 
 
 @dataclass(frozen=True)
