@@ -102,6 +102,23 @@ def test_swiglu_quant_returns_127_over_the_maximum(ops, close):
     close(scale, (127 / (functional.silu(torch.tensor(2.0)) * 2)).expand(2), roundings=100)
 
 
+def test_rms_norm_quant_divides_by_its_scale(ops):
+    ones = torch.ones(64).half()
+    y = ops.npu_rms_norm_quant(ones[None], ones * 8, ones * 0, ones[:1] * 2, torch.zeros(1).char())
+    assert (y == 4).all()
+
+
+def test_an_int4_expert_product_overwrites_its_input(ops, npu):
+    x = torch.full((2, 256), 37, dtype=torch.int8, device=npu)
+    ops.npu_grouped_matmul(
+        [x], [torch.zeros(2, 256, 8).int()], bias=[torch.zeros(2, 64)],
+        scale=[torch.zeros(2, 1, 64).long()], per_token_scale=[torch.ones(2)],
+        group_list=torch.tensor([1, 1]), group_list_type=1, split_item=2, group_type=0,
+        output_dtype=torch.half,
+    )  # fmt: skip
+    assert (x.cpu() != 37).any()
+
+
 def test_weight_only_products_refuse_nz_weights(ops, nz):
     x, weight = torch.ones(2, 64).half(), torch.ones(64, 64, dtype=torch.int8)
     with pytest.raises(RuntimeError):

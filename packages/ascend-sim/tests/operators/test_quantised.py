@@ -31,7 +31,8 @@ def test_quantise(ops, dtype):
     )
     y = ops.npu_quantize(x, 1 / smooth, zero.to(dtype), torch.qint8, -1, False)
     assert_rounds(y, x.double() * (1 / smooth) + zero)
-    assert not ops.npu_dynamic_quant(torch.zeros_like(x))[0].any()
+    packed = ops.npu_quantize(x[0], torch.ones(1, dtype=dtype), None, torch.quint4x2, -1, False)
+    assert torch.equal(packed, ops.npu_convert_weight_to_int4pack(x[0].round().int()))
 
 
 @pytest.mark.parametrize("dtype", HALF)
@@ -41,7 +42,7 @@ def test_norm_then_quantise(ops, dtype):
     def normed(x):
         return functional.rms_norm(x.double(), (64,), gamma.double(), 1e-6) + beta
 
-    y = ops.npu_rms_norm_quant(x, gamma, beta, torch.tensor([16.0]).to(dtype), int8(1) * 0 + 3)
+    y = ops.npu_rms_norm_quant(x, gamma, beta, torch.tensor([1 / 16]).to(dtype), int8(1) * 0 + 3)
     assert_rounds(y, normed(x) * 16 + 3)
     exact, wide = normed(x.double() + residual), dtype == torch.float16
     scale = torch.full((64,), 1 / 16, dtype=torch.float32 if wide else dtype)

@@ -192,7 +192,7 @@ def _tile(runs: Tensor, length: int, band: Band, page_size: int) -> _Tile:
     visible = first[:, None, :, None], last[:, None, :, None], rank[:, None, None]
     rows, slots = query_start + query_at, key_start + key_at
     in_order = torch.equal(rows.flatten(), torch.arange(rows.numel()))
-    whole = (slots == torch.arange(width)).all() and (request.T == torch.arange(count)).all()
+    whole = (slots == torch.arange(width)).all() and request[:, 0].equal(torch.arange(count))
     return _Tile(
         request,
         rows,

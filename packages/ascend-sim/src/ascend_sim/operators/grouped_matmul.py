@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ascend_sim.operators.activation import swish_gate
-from ascend_sim.operators.contract import BF16, F16, F32, FLOAT, HALF, I8, I32, I64, Call
+from ascend_sim.operators.contract import BF16, F16, F32, FLOAT, HALF, I8, I32, I64, Call, poison
 from ascend_sim.operators.groups import group_sizes, pad_undefined
 from ascend_sim.operators.matmul import dequantised_product, product, restore_weight
 from ascend_sim.operators.packing import unpack_scale, unpacked_shape
@@ -82,7 +82,14 @@ def grouped_matmul(call: Call, split_item: int | None, group_type: int | None) -
         call.absent("scale per_token_scale tuning_config", "for floating `x`")
         call.require(dtype == x.dtype, "output_dtype", f"must be {x.dtype}", dtype)
         expert = _floating(call, x, weight, bias)
-    return lambda: pad_undefined(_live_rows(call, len(x), expert).to(dtype), len(x))
+
+    def compute() -> Tensor:
+        y = pad_undefined(_live_rows(call, len(x), expert).to(dtype), len(x))
+        if (x.dtype, weight.dtype) == (I8, I32):
+            poison(x)  # The chip splits it into halves in place.
+        return y
+
+    return compute
 
 
 def _at(tensor: Tensor | None, index: int | slice) -> Tensor | None:
@@ -118,7 +125,7 @@ def _quantised(
     call.dtype("weight", I8, I32)
     call.absent("antiquant_scale antiquant_offset", "for int8 `x`")
     call.dtype("per_token_scale", F32)
-    call.shape("per_token_scale", x.shape[:1])
+    call.shape("per_token_scale", (len(x),), *([(len(x), 1)] if weight.dtype == I32 else []))
     scale, token_scale = _only(call, "scale"), _only(call, "per_token_scale")
     experts, (_, columns) = len(weight), unpacked_shape(weight)
     if weight.dtype == I32:
@@ -130,7 +137,8 @@ def _quantised(
         call.size("x", "K (a multiple of the scale's groups)", x.shape[1], step=scale.shape[1])
         correction = _only(call, "bias")
         return lambda n, rows: (
-            _int4_product(x[rows], weight[n], scale[n], correction[n]) * token_scale[rows, None]
+            _int4_product(x[rows], weight[n], scale[n], correction[n])
+            * token_scale[rows].view(-1, 1)
         )
     call.dtype("bias", I32)
     if dtype in (I8, I32):

@@ -11,6 +11,10 @@ _NIBBLES = torch.arange(0, 32, 4, dtype=I32)
 _KEPT = -(1 << 13)
 
 
+def pack_int4(values: Tensor) -> Tensor:
+    return ((values.to(I32).unflatten(-1, (-1, 8)) & 0xF) << _NIBBLES).sum(-1, dtype=I32)
+
+
 def unpack_int4(packed: Tensor) -> Tensor:
     """Eight signed values from each int32, lowest bits first, along the axis stored last."""
     if packed.stride(-1) != 1 and packed.stride(-2) == 1:
@@ -63,6 +67,6 @@ def convert_weight_to_int4pack(call: Call, weight: Tensor) -> Compute:
 
     def compute() -> Tensor:
         call.indices("weight", weight, -8, 8)
-        return ((weight.unflatten(-1, (-1, 8)) & 0xF) << _NIBBLES).sum(-1).to(I32)
+        return pack_int4(weight)
 
     return compute

@@ -5,10 +5,12 @@ from torch import Tensor
 
 from ascend_sim.operators.contract import BF16, F32, FLOAT, HALF, I8, I32, Call
 from ascend_sim.operators.norm import check_residual, normalise
+from ascend_sim.operators.packing import pack_int4
 from ascend_sim.operators.registry import A2_ONWARD, EVERY_CHIP, Compute, operator
 
 # c10::ScalarType, as schemas that take a dtype as an int receive it.
 _DTYPES = {1: I8, 3: I32, 5: torch.float16, 6: F32, 12: I8, 15: BF16}
+_QUINT4X2 = 16
 
 
 def dtype_argument(call: Call, name: str, default: torch.dtype) -> torch.dtype:
@@ -48,7 +50,12 @@ def quantize(
     call: Call, input: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, div_mode: bool
 ) -> Compute:
     call.dtype("input", *FLOAT)
-    check_int8_target(call, "dtype")
+    int4 = call.arguments["dtype"] == _QUINT4X2
+    if int4:
+        call.require(not div_mode and call.chip != "duo", "dtype", "cannot be int4 here")
+        call.size("input", "a last axis", input.shape[-1], step=8)
+    else:
+        check_int8_target(call, "dtype")
     if div_mode:
         call.size("axis", "a value", axis, -input.ndim, input.ndim - 1)
         call.dtype("scales", F32, BF16)
@@ -67,7 +74,8 @@ def quantize(
     def compute() -> Tensor:
         factor = scales.reshape(shape)
         scaled = input.float() / factor if div_mode else input.float() * factor
-        return to_int8(scaled, None if zero_points is None else zero_points.reshape(shape))
+        y = to_int8(scaled, None if zero_points is None else zero_points.reshape(shape))
+        return pack_int4(y.clamp(-8, 7)) if int4 else y
 
     return compute
 
@@ -97,8 +105,9 @@ def rms_norm_quant(
     call.shape("scale offset", (1,))
     call.size("x", "a last axis", x.shape[-1], 32 if call.chip == "duo" else 1)
     check_int8_target(call, "dst_dtype")
+    # The page says that it multiplies. CANN's kernel and op-plugin's test both divide.
     return lambda: to_int8(
-        _shifted_norm(x, gamma.flatten(), beta.flatten(), epsilon) * scale, offset
+        _shifted_norm(x, gamma.flatten(), beta.flatten(), epsilon) / scale, offset
     )
 
 
