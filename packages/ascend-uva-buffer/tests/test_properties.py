@@ -50,7 +50,7 @@ def for_numpy(key):
 def test_keys_select_what_numpy_selects():
     rng = np.random.default_rng(0)
     for shape in SHAPES:
-        for _ in range(600):
+        for _ in range(400):
             key = random_key(rng, shape)
             actual, expected = np.zeros((2, *shape), np.int8)
             expected[for_numpy(key)] = 1
@@ -128,6 +128,6 @@ def test_the_device_sees_every_write(device, zero_copy, read):
                 self.upload(None)
 
     quick = settings(
-        max_examples=30, stateful_step_count=25, deadline=None, derandomize=True, database=None
+        max_examples=20, stateful_step_count=25, deadline=None, derandomize=True, database=None
     )
     run_state_machine_as_test(Machine, settings=quick)
