@@ -6,9 +6,12 @@
 With no case named, it runs steady decode at three batch sizes. '*' runs every case.
 """
 
+import json
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from engine_bench.arguments import Parser
 from engine_bench.cases import COMPARED, HEADLINE, OURS_ONLY, Case
@@ -24,7 +27,11 @@ def main() -> None:
     parser.set_defaults(names=[case.name for case in HEADLINE])
     parser.add_argument("--attention", choices=[*ATTENTION, "auto"], help="default: each in turn")
     parser.add_argument("--kernels", action="store_true", help="list each step's kernels by name")
+    parser.add_argument(
+        "--engine", type=json_object, default={}, metavar="JSON", help="more arguments of vllm.LLM"
+    )
     options, cases = parser.parse()
+    cases = [replace(case, engine=case.engine.with_options(options.engine)) for case in cases]
     simulated = settings.from_environment() if settings.VARIABLE in os.environ else None
     if simulated and not simulated.timing:
         parser.error("the simulator's arithmetic would be timed too: use ascend-sim --timing")
@@ -62,6 +69,10 @@ def main() -> None:
         print(table(["case", "side", "ms per step", "tokens/s"], rows), end="\n\n")
     print(conditions(method))
     sys.exit(not complete)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    return {**json.loads(text)}
 
 
 def print_details(case: Case, side: str, result: Result, kernels: bool) -> None:

@@ -49,6 +49,9 @@ class Engine:
     def with_layers(self, layers: int) -> "Engine":
         return replace(self, config={**self.config, "num_hidden_layers": layers})
 
+    def with_options(self, options: Mapping[str, Any]) -> "Engine":
+        return replace(self, options={**self.options, **options})
+
 
 @dataclass(frozen=True)
 class Case:
