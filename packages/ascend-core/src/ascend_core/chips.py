@@ -44,13 +44,18 @@ _LISTED = {
     "npu_fusion_attention": "a2 a3 a5",
     "npu_grouped_matmul": "duo a2 a3 a5",
     "npu_grouped_matmul_swiglu_quant_v2": "a2 a3 a5",
+    "npu_interleave_rope": "a2 a3",
     "npu_kv_rmsnorm_rope_cache": "a2 a3",
     "npu_mla_prolog_v3": "a2 a3 a5",
     "npu_mm_all_reduce_base": "a2",
     "npu_mm_reduce_scatter_base": "a2 a3",
     "npu_moe_distribute_dispatch_v2": "a2 a3",
+    "npu_moe_distribute_dispatch_v2 across a supernode": "a3",  # with other size limits
+    "npu_moe_finalize_routing": "a2 a3 a5",  # as CANN's own page lists it
     "npu_moe_gating_top_k": "a2 a3",
-    "npu_moe_init_routing_v2": "duo a2 a3",
+    "npu_moe_gating_top_k_softmax": "a2 a3",
+    "npu_moe_init_routing_v2": "duo a2 a3 a5",
+    "npu_moe_init_routing_v2 with counts and ranges": "a2 a3 a5",
     "npu_moe_token_unpermute": "a2 a3 a5",
     "npu_mrope": "a2 a3",
     "npu_prompt_flash_attention": "duo a2 a3",
@@ -64,6 +69,9 @@ _LISTED = {
     "npu_swiglu": "duo a2 a3 a5",
     "npu_swiglu_quant": "a2 a3 a5",
     "npu_top_k_top_p": "a2 a3 a5",
+    "npu_transpose_batchmatmul": "a2 a3",
+    "npu_weight_quant_batchmatmul": "duo a2 a3",
+    "npu_weight_quant_batchmatmul with int4": "a2 a3",
 }
 
 
