@@ -35,13 +35,16 @@ def test_host_scalars_are_frozen_and_pinned_memory_is_not(npu):
     assert y.tolist() == [6] * 4
 
 
-def test_each_replay_draws_new_random_numbers(npu):
-    graph, y = capture(lambda: torch.rand(16, device=npu))
-    draws = []
-    for _ in range(2):
-        graph.replay()
-        draws.append(y.tolist())
-    assert draws[0] != draws[1]
+def test_replays_draw_the_random_numbers_of_eager_calls(npu):
+    def draw():
+        return torch.cat([torch.rand(8, device=npu), torch.randn(8, device=npu)])
+
+    graph, drawn = capture(draw)
+    torch.npu.manual_seed(3)
+    eager = [draw().tolist() for _ in range(2)]
+    torch.npu.manual_seed(3)
+    assert [graph.replay() or drawn.tolist() for _ in range(2)] == eager
+    assert eager[0] != eager[1]
 
 
 @pytest.mark.simulator_only

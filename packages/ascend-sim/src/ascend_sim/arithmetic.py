@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from itertools import count
 from typing import Any
 
 import torch
@@ -11,17 +10,19 @@ from torch import Tensor
 
 from ascend_sim import communicator, memory, operators, shim
 from ascend_sim.errors import SimulationError
+from ascend_sim.graphs import Graph
 from ascend_sim.memory import CPU, Operand, operand
-from ascend_sim.runtime import plain_torch
+from ascend_sim.random_numbers import Draw
+from ascend_sim.runtime import plain_torch, stream_for
 from ascend_sim.tasks import Task
 
 # These touch only the elements of their first argument that an index picks.
 _INDEXED = re.compile(r"aten::_?(index|gather|scatter|embedding|take|put|masked_(fill|scatter))")
 _NUMBERS = (bool, int, float, complex)
 _has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
+_LARGE_WEIGHT = 1 << 19
 _PLAN_LIMIT = 1 << 14
 _plans: dict[tuple[Any, ...], Task] = {}
-_captured_draws = count()
 
 
 class Operator:
@@ -104,6 +105,7 @@ class Aten(Operator):
         self.compute: Callable[..., Any] = self.overload._op
         self.indexed = bool(_INDEXED.match(name))
         self.random = torch.Tag.nondeterministic_seeded in self.overload.tags
+        self.multiplies = schema.name in ("aten::matmul", "aten::mm", "aten::addmm")
         self.repeatable = not self.random
         self.takes_numbers = torch._C._should_allow_numbers_as_tensors(schema.name.split("::")[1])
 
@@ -122,7 +124,7 @@ class Aten(Operator):
         targets = [_on_cpu(output, writes) for output in self.outputs(result)]
         operators.check_dtypes(self.name, [o.view.dtype for o in reads + writes], self.chip)
         if self.random:
-            compute = _seeded(compute, views, options)
+            compute = _seeded(Draw(compute, views, options))
 
         if not targets:
             return Task(self.name, lambda: compute(*views, **options), reads, writes, sparse)
@@ -133,7 +135,10 @@ class Aten(Operator):
             ):
                 _store(target, value)
 
-        return Task(self.name, run, reads, writes, sparse)
+        task = Task(self.name, run, reads, writes, sparse)
+        # Streaming weights empties the CPU's caches, so the launches run faster all together.
+        task.late |= self.multiplies and any(o.end - o.start > _LARGE_WEIGHT for o in reads)
+        return task
 
 
 class Copy(Operator):
@@ -217,7 +222,13 @@ def for_operator(name: str, schema: torch.FunctionSchema) -> Operator:
     kind: type[Operator] = Operator
     if name == "aten::copy_":
         kind = Copy
-    elif name in ("aten::zero_", "aten::fill_.Scalar"):
+    elif name in (
+        "aten::zero_",
+        "aten::zeros",
+        "aten::zeros.out",
+        "aten::full",
+        "aten::fill_.Scalar",
+    ):
         kind = Zero
     elif schema.name.endswith("npu_dtype_cast"):
         kind = Cast
@@ -252,27 +263,12 @@ def _store(target: Any, value: Any) -> None:
             operators.poison(target)
 
 
-def _seeded(compute: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Draw from a stream of numbers that the NPU generator's seed and offset decide."""
-    npu = torch.npu  # type: ignore[attr-defined]
-    source = npu.default_generators[npu.current_device()]
-    for index, value in enumerate(args):
-        if isinstance(value, torch.Generator):
-            source, args[index] = value, None
-    if kwargs.get("generator"):
-        source, kwargs["generator"] = kwargs["generator"], None
-    offset = -1 - next(_captured_draws) if shim.local.thread.capturing else source.get_offset()
-    own = torch.Generator().manual_seed(hash((source.initial_seed(), offset)))
-
-    def draw(*args: Any, **kwargs: Any) -> Any:
-        hosts = torch.default_generator.get_state()
-        torch.default_generator.set_state(own.get_state())
-        try:
-            return compute(*args, **kwargs)
-        finally:
-            own.set_state(torch.default_generator.get_state())  # So that replays differ.
-            torch.default_generator.set_state(hosts)
-
+def _seeded(draw: Draw) -> Draw:
+    recorder = stream_for(shim.local.thread.stream).recorder
+    if isinstance(recorder, Graph):
+        recorder.draws.append(draw)
+    else:
+        draw.seed = draw.current_seed()
     return draw
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from ascend_sim.settings import require_simulator
+
 ON_STREAM, IN_GRAPH, IN_UPDATE, IN_REPLAY = range(4)
 
 
@@ -42,12 +44,11 @@ class Counts:
 @contextmanager
 def count() -> Iterator[Counts]:
     """Count the calls of every thread of this process. The result is filled as the block ends."""
+    require_simulator()
     import numpy as np
-    import torch_npu  # noqa: F401 (starts the simulator)
 
     from ascend_sim import shim
 
-    shim.settings()
     counts = Counts()
     calls, copied = np.asarray(shim.calls), np.asarray(shim.copied)
     calls_before, copied_before = calls.copy(), copied.copy()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ascend_sim.errors import SimulationError
-from ascend_sim.settings import check_fault
+from ascend_sim.settings import check_fault, require_simulator
 
 if TYPE_CHECKING:
     from ascend_sim.tasks import Task
@@ -35,7 +35,7 @@ def inject(fault: str) -> Iterator[None]:
 @contextmanager
 def busy() -> Iterator[None]:
     """While the block runs, polling gets nowhere: pending copies end only when the host waits."""
-    _check_simulated()
+    require_simulator()
     held.append(None)
     try:
         yield
@@ -45,10 +45,9 @@ def busy() -> Iterator[None]:
 
 def start(fault: str) -> Callable[[], object]:
     """Returns the function that ends the fault."""
+    check_fault(fault, require_simulator().timing)
     from ascend_sim import shim
 
-    _check_simulated()
-    check_fault(fault, shim.settings().timing)
     kind, _, subject = fault.partition(":")
     if kind == "oom":
         shim.state.allocations_left = int(subject) - 1
@@ -88,11 +87,3 @@ def enter_collective(rank: int) -> None:
 
 def _bare(name: str) -> str:
     return name.rpartition("::")[2].partition(".")[0]
-
-
-def _check_simulated() -> None:
-    import torch_npu  # noqa: F401 (starts the simulator)
-
-    from ascend_sim import shim
-
-    shim.settings()

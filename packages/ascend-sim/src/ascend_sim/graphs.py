@@ -6,6 +6,7 @@ import torch
 
 from ascend_sim import memory
 from ascend_sim.errors import SimulationError
+from ascend_sim.random_numbers import Draw, reseed
 from ascend_sim.streams import Group, Mark, Step, Stream, Wait, count_collectives
 from ascend_sim.tasks import Task, Timeline, join
 
@@ -16,6 +17,7 @@ class Graph:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.groups: dict[int, Group] = {}
+        self.draws: list[Draw] = []
         self.collectives = 0
         self._timelines: dict[Stream, Timeline] = {}
         self._open: dict[Stream, Group] = {}
@@ -48,6 +50,11 @@ class Graph:
             raise SimulationError("graph_task_group_end was called with no task group begun.")
         self.groups[handle] = self._open.pop(stream)
         self.steps.append(self.groups[handle])
+
+    def replay(self, stream: Stream) -> None:
+        if self.draws:
+            stream.submit(reseed(self.draws))
+        stream.extend(self.steps, self.collectives)
 
     def finish(self, origin: Stream) -> None:
         timelines, self._timelines = self._timelines, {}

@@ -108,7 +108,7 @@ class Runtime:
         self.graphs[graph].finish(device.stream(stream))
 
     def replay(self, stream: int, graph: int, *_: int) -> None:
-        device.stream(stream).extend(self.graphs[graph].steps, self.graphs[graph].collectives)
+        self.graphs[graph].replay(device.stream(stream))
 
     def destroy_graph(self, graph: int, *_: int) -> None:
         self.graphs.pop(graph, None)

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from ascend_sim.errors import NotSimulatedError
+
 VARIABLE = "ASCEND_SIM"
 ANNOUNCED = "ASCEND_SIM_ANNOUNCED"
 ON_HARDWARE = "ASCEND_SIM_ON_HARDWARE"
@@ -104,6 +106,17 @@ def environment(**options: Any) -> dict[str, str]:
 
 def from_environment() -> Settings:
     return Settings(**json.loads(os.environ[VARIABLE]))
+
+
+def require_simulator() -> Settings:
+    """Start this process's simulator, if torch_npu has not been imported yet."""
+    if VARIABLE not in os.environ:
+        raise NotSimulatedError("This needs the simulator. Start the program with ascend-sim.")
+    import torch_npu  # noqa: F401
+
+    from ascend_sim import shim
+
+    return shim.settings()
 
 
 def announce(settings: Settings) -> None:

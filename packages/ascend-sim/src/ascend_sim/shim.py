@@ -108,7 +108,9 @@ def configure(chosen: Settings) -> None:
 
 def settings() -> Settings:
     if _settings is None:
-        raise NotSimulatedError("This needs the simulator. Start the program with ascend-sim.")
+        raise NotSimulatedError(
+            "ASCEND_SIM is set, but the simulator's folder is not on PYTHONPATH."
+        )
     return _settings
 
 

@@ -57,6 +57,8 @@ def _beneath_torch_npu(module: ModuleType, settings: Settings) -> Iterator[None]
     shim.configure(settings)
     libraries.load(Path(module.__path__[0]), settings)
     _forget_cuda_allocator_options(Path(torch.__file__).parent)
+    # NPU users have a CPU build of torch, which does not keep searching for a GPU.
+    torch.cuda._is_compiled = lambda: False
     accelerator = torch._C._get_accelerator
 
     def none_the_first_time(*args: bool) -> torch.device:

@@ -16,7 +16,7 @@ from ascend_sim.errors import SimulationError
 from ascend_sim.tasks import Clock, Task, Timeline, join
 
 _QUEUE_LIMIT = 8192  # A real queue is bounded too, and a launch into a full one blocks.
-_THREAD_PATIENCE_SECONDS = 10
+_THREAD_PATIENCE_SECONDS = 3
 
 lock = threading.Condition(threading.RLock())
 
