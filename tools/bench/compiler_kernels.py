@@ -46,7 +46,7 @@ def rope_case(tokens: int, heads: tuple[int, int], head: int, rotary: int, norme
     q, k, v = qkv.split(widths, -1)
 
     def fused() -> list[Tensor]:
-        settings = (*weights, 1e-6, head, rotary, False)
+        settings = (*weights, 1e-6, 1e-6, head, rotary, False)
         return [*rope_and_cache(q, k, table, None, positions, *settings, v, *ours, slots), *ours]
 
     def unfused(dtype: torch.dtype) -> list[Tensor]:
@@ -129,8 +129,10 @@ def microseconds(run: Callable[[], object], repeats: int = 5) -> float:
 
 def main() -> None:
     os.environ["ASCEND_TRITON_KERNELS"] = "on"  # a failed check must not time the reference instead
-    source = randn(2**29)
-    copy_rate = 2 * source.nbytes / microseconds(partial(torch.empty_like(source).copy_, source))
+    source, target = randn(2, 2**29)
+    # The copy engine is not the fastest way to move memory, so a kernel competes too.
+    copies = (partial(target.copy_, source), partial(torch.neg, source, out=target))
+    copy_rate = 2 * source.nbytes / min(map(microseconds, copies))
     print(f"{torch.cuda.get_device_name()}, bfloat16; a copy moves {copy_rate / 1e3:.0f} GB/s")
     print(f"{'':<52}{'tokens':>7}{'fused us':>10}{'unfused':>10}{'gain':>7}{'of copy':>9}")
     for tokens in (32, 65536):

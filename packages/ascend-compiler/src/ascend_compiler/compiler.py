@@ -23,7 +23,7 @@ from ascend_compiler.options import Options
 from ascend_compiler.reports import Report, record
 from ascend_compiler.simplify import can_rewrite
 from ascend_compiler.source import Source, render
-from ascend_compiler.tracing import faked, trace
+from ascend_compiler.tracing import UntraceableError, faked, trace
 from ascend_core import Store, digest
 
 logger = logging.getLogger(__name__)
@@ -77,6 +77,15 @@ class Compiler:
         self, graph: fx.GraphModule, inputs: Sequence[Any], store: Store | None
     ) -> tuple[Callable[..., Any], str | None]:
         """The compiled function, and its key if the store now holds it. `graph` is not changed."""
+        try:
+            return self._compile(graph, inputs, store)
+        except UntraceableError as error:
+            logger.warning("Running a graph unfused, because this is no torch operator: %s", error)
+            return graph.forward, None
+
+    def _compile(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], store: Store | None
+    ) -> tuple[Callable[..., Any], str | None]:
         mode, inputs = faked(inputs)
         devices = [x.device for x in inputs if isinstance(x, torch.Tensor)]
         device = next((d for d in devices if d.type == "npu"), torch.device("cpu"))

@@ -31,9 +31,9 @@ def _own_code() -> str:
 
 
 def modes(device: torch.device) -> list[Any]:
-    """Global state that changes the types in a graph."""
+    """Global state that changes what a graph traces to."""
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    return [torch.get_default_dtype(), autocast]
+    return [torch.get_default_dtype(), torch.is_grad_enabled(), autocast]
 
 
 def describe(inputs: Sequence[Any]) -> str:

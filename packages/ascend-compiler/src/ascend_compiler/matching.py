@@ -29,7 +29,7 @@ class Call(PatternExpr):
     Naming operators by text lets a pattern mention those of a library that is not installed.
     """
 
-    def __init__(self, name: str | OpOverload, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, name: str | OpOverload, /, *args: Any, **kwargs: Any) -> None:
         self.name, self.args, self.kwargs = name, args, kwargs
 
     def _match(self, node: Any, ctx: MatchContext) -> Result:

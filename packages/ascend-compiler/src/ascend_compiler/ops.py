@@ -34,7 +34,7 @@ def define(
 
 
 def fake_rope(q: Tensor, k: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    head_size = args[6]
+    head_size = args[7]
     return tuple(x.new_empty((x.shape[0], x.shape[1] // head_size, head_size)) for x in (q, k))
 
 

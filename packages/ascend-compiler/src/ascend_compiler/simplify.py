@@ -15,6 +15,7 @@ from ascend_compiler.nodes import (
     aten,
     fixed,
     is_tensor,
+    is_view,
     name_of,
     remove_dead,
     returns_an_input,
@@ -138,6 +139,11 @@ def _whole_view(node: Node, x: Any) -> Node | None:
         return x if same_shape(val(x).shape, val(node).shape) else None
     if node.target is aten.to.dtype:
         return x if len(node.args) == 2 and val(x).dtype == val(node).dtype else None
+    if node.target is aten.detach.default:
+        switches = node.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+        only_read = not any(user.op == "output" or is_view(user) for user in node.users)
+        untracked = only_read and not (torch.is_grad_enabled() or switches)
+        return x if untracked or not val(x).requires_grad else None
     if node.target is aten.dropout.default:
         return x if node.args[1] == 0 or not node.args[2] else None
     if node.target is aten.transpose.int and x.target is node.target:

@@ -8,18 +8,26 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext, tracing
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 # vLLM's overloads that may reuse their inputs' memory. Their callers use only the results.
 _DONATING = re.compile(r"vllm_ir\.\w+\.maybe_inplace")
+# Calls that tell the tracer something, and do nothing at run time.
+_HINTS = (torch._check, torch._check_is_size, torch._C._log_api_usage_once)
+
+
+class UntraceableError(Exception):
+    """The graph does something that is no operator, such as switching streams."""
 
 
 def faked(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
@@ -43,6 +51,7 @@ def pretending(mode: FakeTensorMode) -> Iterator[None]:
     with (
         tracing(TracingContext(mode)),
         mode,
+        patch.object(mode, "allow_non_fake_inputs", True),  # tensors that a graph holds itself
         mode.shape_env.ignore_fresh_unbacked_symbols(),
         enable_python_dispatcher(),
     ):
@@ -60,7 +69,7 @@ def trace(
 
     # Restores the gradient mode, which a graph may switch for good.
     with pretending(mode), torch.set_grad_enabled(torch.is_grad_enabled()):
-        traced = make_fx(flat, pre_dispatch=True, _allow_non_fake_inputs=True)(*inputs)
+        traced = proxy_tensor.make_fx(flat, pre_dispatch=True)(*inputs)
     traced.graph.set_codegen(fx.CodeGen())
     for placeholder, value in zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True):
         placeholder.meta["val"] = value
@@ -70,6 +79,26 @@ def trace(
 
 
 class _Runner(fx.Interpreter):
+    """Runs a graph under the tracer, and sees to it that no node is lost."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    @property
+    def tracer(self) -> Any:
+        return proxy_tensor.get_proxy_mode().tracer
+
+    def run_node(self, node: fx.Node) -> Any:
+        count = len(self.tracer.graph.nodes)
+        result = super().run_node(node)
+        if node.op.startswith("call") and node.target not in _HINTS:
+            unseen_effect = result is None and len(self.tracer.graph.nodes) == count
+            fakes = (x for x in pytree.tree_leaves(result) if isinstance(x, FakeTensor))
+            if unseen_effect or not all(proxy_tensor.has_proxy_slot(x, self.tracer) for x in fakes):
+                raise UntraceableError(node.format_node())
+        return result
+
     def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The method would vanish on a fake tensor that looks contiguous, but torch_npu's operators
         # do not always give their results the strides that torch predicts.
@@ -78,6 +107,12 @@ class _Runner(fx.Interpreter):
         return super().call_method(target, args, kwargs)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _DONATING.fullmatch(str(target)):
+        if target is torch._C._autograd._get_data_attr:
+            target = torch.ops.aten.detach.default
+        elif _DONATING.fullmatch(str(target)):
             target = target.overloadpacket.default
+        elif target is triton_kernel_wrapper_mutation:  # has no rule for this kind of tracing
+            proxies = pytree.tree_map(self.tracer.unwrap_proxy, (args, dict(kwargs)))
+            self.tracer.create_proxy("call_function", target, *proxies)
+            return None
         return super().call_function(target, args, kwargs)

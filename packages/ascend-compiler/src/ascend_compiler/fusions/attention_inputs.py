@@ -7,10 +7,11 @@ from typing import Any
 from torch._inductor.pattern_matcher import KeywordArg as K
 from torch._inductor.pattern_matcher import Match
 from torch._ops import OpOverload
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node
 
 from ascend_compiler.fusing import Replacements, Site, fusion
-from ascend_compiler.fusions.rope_call import AnyRope, Rope, shaped_like
+from ascend_compiler.fusions.rope_call import AnyRope, Rope, as_rows, shaped_like
 from ascend_compiler.matching import Call, Item, Reshaped
 from ascend_compiler.nodes import aten, fixed, same_shape, val
 from ascend_compiler.ops import ROPE_AND_CACHE
@@ -22,16 +23,15 @@ _NORM = Item(Call("npu::npu_rms_norm", K("x"), K("weight"), K("eps")), 0)
 @fusion("qk_norm + rotary", "fuse_qknorm_rope", AnyRope())
 def qk_norm(site: Site, node: Node, rope: Rope) -> Replacements | None:
     q, k = (_without_norm(site, x, rope.head_size) for x in (rope.q, rope.k))
-    if rope.q_weight is not None or q is None or k is None or q["eps"] != k["eps"]:
+    if rope.q_weight is not None or q is None or k is None:
         return None
-    rope = replace(
-        rope, q=q["x"], k=k["x"], q_weight=q["weight"], k_weight=k["weight"], eps=q["eps"]
-    )
+    rope = replace(rope, q=q["x"], q_weight=q["weight"], q_eps=q["eps"])
+    rope = replace(rope, k=k["x"], k_weight=k["weight"], k_eps=k["eps"])
     return {node: shaped_like(site, rope.emit(site), node)} if rope.fits(site) else None
 
 
 def _without_norm(site: Site, node: Any, head_size: int) -> dict[str, Any] | None:
-    """The arguments of the per-head norm behind `node`, with x viewed as `node` views the result."""
+    """The arguments of the per-head norm behind `node`, with x viewed as its result was."""
     site.covered.add(node)
     if isinstance(match := _NORM.match(node), Match):
         site.covered.update(match.nodes)
@@ -55,7 +55,7 @@ def with_kv_write(
     by_token = same_shape([key.shape[0], val(value).shape[0]], [tokens, tokens])
     if not (width and by_token and site.takes(rope.k, value) and rope.fits(site)):
         return None
-    return rope.emit(site, operator, site.reshape(value, (tokens, width)), *destination)
+    return rope.emit(site, operator, as_rows(site, value, tokens, width), *destination)
 
 
 @fusion(
@@ -72,7 +72,7 @@ def kv_write(
 ) -> Replacements | None:
     for cache, rows in ((key_cache, rope.k), (value_cache, value)):
         row = math.prod(val(rows).shape[1:])
-        plain = site.takes(cache, rows) and val(cache).is_contiguous()
+        plain = site.takes(cache, rows) and is_contiguous_or_false(val(cache))
         if not (plain and same_shape([math.prod(val(cache).shape[2:])], [row])):
             return None
     results = with_kv_write(site, rope, value, ROPE_AND_CACHE, key_cache, value_cache, slots)

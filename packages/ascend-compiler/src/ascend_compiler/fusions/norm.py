@@ -11,7 +11,9 @@ from ascend_compiler.matching import AnyOf, Call, Item, Named, either_way, maybe
 from ascend_compiler.nodes import aten, is_tensor, npu, same_shape, val
 
 _SQUARE = AnyOf(
-    Call("aten::pow", K("x"), 2), Call("aten::square", K("x")), Call("aten::mul", K("x"), K("x"))
+    Call("aten::pow", K("base"), 2),
+    Call("aten::square", K("base")),
+    Call("aten::mul", K("base"), K("base")),
 )
 _TOTAL = either_way("aten::add", Call(aten.mean.dim, _SQUARE, [K("dim")], True), K("eps"))
 _INVERSE = AnyOf(Call("aten::rsqrt", _TOTAL), Call("aten::pow", _TOTAL, -0.5))
@@ -25,11 +27,15 @@ _SPELT_OUT = maybe_cast(
 
 @fusion("rms_norm", "fuse_norm", _SPELT_OUT)
 def spelt_out(
-    site: Site, x: Node, weight: Any, dim: int, eps: Any, **casts: torch.dtype
+    site: Site, x: Any, base: Node, weight: Any, dim: int, eps: Any, **casts: torch.dtype
 ) -> Replacements | None:
     dtype = val(site.anchor).dtype
-    if dim not in (-1, val(x).dim() - 1) or casts.get("inner_dtype", dtype) != dtype:
+    if dim not in (-1, val(base).dim() - 1) or casts.get("inner_dtype", dtype) != dtype:
         return None
+    if x is not base:  # models that write `x.float()` twice
+        if not (getattr(x, "target", None) is base.target is aten.to.dtype and x.args == base.args):
+            return None
+        site.covered.update((x, base))
     x, weight = (_before_widening(site, operand, dtype) for operand in (x, weight))
     if not (_fits(site, x, weight, eps) and val(x).dtype == dtype):
         return None
@@ -97,6 +103,7 @@ def _add_norm(
 def _fits(site: Site, x: Node, weight: Any, eps: Any) -> bool:
     return (
         site.takes(x, weight)
+        and val(x).dim() > 1
         and same_shape(val(weight).shape, val(x).shape[-1:])
         and not is_tensor(eps)
     )

@@ -65,7 +65,9 @@ class _Norm:
 
     def launch(self, site: Site, scale: Any, offset: Any, divide: bool) -> list[Node] | None:
         width = fixed(val(self.x).shape[-1])
-        rows = map(val, (self.x, self.residual, self.residual, self.weight, self.bias, scale, offset))
+        rows = map(
+            val, (self.x, self.residual, self.residual, self.weight, self.bias, scale, offset)
+        )
         if not (width and fits_on_chip(width, *rows) and site.can_launch(norm_quant_kernel)):
             return None
         operands = (self.x, self.residual, self.weight, self.bias, self.eps)

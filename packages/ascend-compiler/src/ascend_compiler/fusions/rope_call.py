@@ -11,8 +11,10 @@ from torch.fx import Node
 from ascend_compiler.fusing import Site
 from ascend_compiler.kernels.rope import MAX_HEAD_SIZE, rope_kernel
 from ascend_compiler.matching import NO_MATCH, Result
-from ascend_compiler.nodes import arguments, fixed, name_of, same_shape, val
+from ascend_compiler.nodes import arguments, aten, fixed, name_of, same_shape, val
 from ascend_compiler.ops import ROPE
+
+NO_NORMS = (None, None, 0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class Rope:
     positions: Node | None
     q_weight: Node | None
     k_weight: Node | None
-    eps: Any
+    q_eps: Any
+    k_eps: Any
     head_size: int
     rotary_size: int
     interleaved: bool
@@ -50,7 +53,7 @@ class Rope:
     def flat(self, site: Site, token_dims: int = 1) -> "Rope":
         tokens = math.prod(val(self.q).shape[:token_dims])
         q, k = (
-            site.reshape(x, (tokens, width))
+            as_rows(site, x, tokens, width)
             for x, width in zip((self.q, self.k), self.widths(token_dims), strict=True)
         )
         return replace(self, q=q, k=k)
@@ -58,6 +61,14 @@ class Rope:
     def emit(self, site: Site, operator: OpOverload = ROPE, *more: Any) -> list[Node]:
         """The new q and k, as [tokens, heads, head_size]."""
         return site.results(operator, *vars(self.flat(site)).values(), *more)
+
+
+def as_rows(site: Site, x: Any, tokens: Any, width: int | None) -> Node:
+    """The kernel reads rows where they lie, so copies made for the vendor's operators can go."""
+    while x.target in (aten.reshape.default, aten.contiguous.default):
+        site.covered.add(x)
+        x = x.args[0]
+    return site.reshape(x, (tokens, width))
 
 
 def shaped_like(site: Site, results: list[Node], old: Node) -> list[Node]:
@@ -89,4 +100,4 @@ def _described(node: Any) -> Rope | None:
         return None
     interleaved = not given.get("is_neox", given.get("rotary_mode") in ("half", None))
     q, k = given["query"], given["key"]
-    return Rope(q, k, table, None, positions, None, None, 0.0, head_size, rotary_size, interleaved)
+    return Rope(q, k, table, None, positions, *NO_NORMS, head_size, rotary_size, interleaved)

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ascend_compiler.fusing import Replacements, Site, fusion
 from ascend_compiler.fusions.halves import columns, whole_of
-from ascend_compiler.fusions.rope_call import Rope
+from ascend_compiler.fusions.rope_call import NO_NORMS, Rope
 from ascend_compiler.matching import AnyOf, Call, either_way
 from ascend_compiler.nodes import aten, is_tensor, known, npu, same_shape, val
 
@@ -104,7 +104,7 @@ def q_and_k(site: Site, **captured: Any) -> Replacements | None:
     rows = (math.prod(k.angle_shape[:-1]), int(k.angle_shape[-1]))
     cos, sin = (site.reshape(x, rows) for x in (k.cos, k.sin))
     inputs = swapped(q.x), swapped(k.x)
-    rope = Rope(*inputs, cos, sin, None, None, None, 0.0, int(shapes[1][-1]), k.size, False)
+    rope = Rope(*inputs, cos, sin, None, *NO_NORMS, int(shapes[1][-1]), k.size, False)
     if not rope.fits(site, token_dims=len(shapes[0]) - 2):
         return None
     results = rope.flat(site, token_dims=len(shapes[0]) - 2).emit(site)

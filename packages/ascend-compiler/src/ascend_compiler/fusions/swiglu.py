@@ -3,13 +3,14 @@
 from typing import Any
 
 from torch._inductor.pattern_matcher import KeywordArg as K
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node
 
 from ascend_compiler.fusing import Replacements, Site, fusion
 from ascend_compiler.fusions.halves import whole_of
 from ascend_compiler.kernels.swiglu import swiglu_kernel
 from ascend_compiler.matching import AnyOf, Call, either_way
-from ascend_compiler.nodes import known, npu, same_shape, val
+from ascend_compiler.nodes import aten, known, npu, same_shape, val
 from ascend_compiler.ops import SWIGLU
 
 _SILU = AnyOf(
@@ -24,8 +25,16 @@ def swiglu(site: Site, gate: Node, up: Any) -> Replacements | None:
         return None
     whole = whole_of(gate, up)
     # The 300I Duo's operator needs this alignment; elsewhere our kernel takes the other widths.
-    if whole is not None and known(val(whole).shape[-1] % 32 == 0):
-        return {site.anchor: site.call(npu.npu_swiglu.default, whole)}
+    if (
+        whole is not None
+        and is_contiguous_or_false(val(whole))
+        and known(val(whole).shape[-1] % 32 == 0)
+    ):
+        return {
+            site.anchor: site.call(
+                npu.npu_swiglu.default, site.call(aten.contiguous.default, whole)
+            )
+        }
     if val(gate).dim() > 1 and site.can_launch(swiglu_kernel):
         return {site.anchor: site.call(SWIGLU, gate, up, None, None, False)}
     return None

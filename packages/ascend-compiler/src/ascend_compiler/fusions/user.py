@@ -53,6 +53,8 @@ def _marker(index: int) -> float:
 
 
 def _code(function: Any) -> str:
+    if not inspect.isfunction(function):
+        return str(getattr(function, "__name__", function))
     code, captured = function.__code__, inspect.getclosurevars(function)
     values = {**captured.globals, **captured.nonlocals}
     data = {name: x for name, x in values.items() if not callable(x) and not inspect.ismodule(x)}

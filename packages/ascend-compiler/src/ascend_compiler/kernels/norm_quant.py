@@ -35,7 +35,7 @@ def norm_quant(
     """The int8 result, then the per-token scales if `scale` is None, then any x + residual."""
     launch = _launch(x, residual, weight, bias, eps, scale, offset, divide)
     if launch.grid[0]:
-        norm_quant_kernel[launch.grid](*launch.args, num_warps=8)
+        norm_quant_kernel[launch.grid](*launch.args)
     return [out for out in launch.args[6:9] if out is not None]
 
 

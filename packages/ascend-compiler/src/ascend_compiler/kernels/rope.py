@@ -23,7 +23,8 @@ def rope(
     positions: Tensor | None,
     q_weight: Tensor | None,
     k_weight: Tensor | None,
-    eps: float,
+    q_eps: float,
+    k_eps: float,
     head_size: int,
     rotary_size: int,
     interleaved: bool,
@@ -33,7 +34,7 @@ def rope(
     With `positions`, `cos` is vLLM's table: each row holds cosines, then sines. Otherwise `cos` and
     `sin` hold a row per token, repeated over the batch, of `rotary_size` values or half as many.
     """
-    settings = (q_weight, k_weight, eps, head_size, rotary_size, interleaved)
+    settings = (q_weight, k_weight, q_eps, k_eps, head_size, rotary_size, interleaved)
     return _run(q, k, cos, sin, positions, *settings, None, None, None, None)
 
 
@@ -45,7 +46,8 @@ def rope_and_cache(
     positions: Tensor | None,
     q_weight: Tensor | None,
     k_weight: Tensor | None,
-    eps: float,
+    q_eps: float,
+    k_eps: float,
     head_size: int,
     rotary_size: int,
     interleaved: bool,
@@ -58,7 +60,7 @@ def rope_and_cache(
 
     Tokens with a negative slot, or past the end of `slots`, are padding and are not written.
     """
-    settings = (q_weight, k_weight, eps, head_size, rotary_size, interleaved)
+    settings = (q_weight, k_weight, q_eps, k_eps, head_size, rotary_size, interleaved)
     cached = (dense_rows(v), key_cache, value_cache, slots.contiguous())
     return _run(q, k, cos, sin, positions, *settings, *cached)
 
@@ -78,7 +80,8 @@ def _launch(
     positions: Tensor | None,
     q_weight: Tensor | None,
     k_weight: Tensor | None,
-    eps: float,
+    q_eps: float,
+    k_eps: float,
     head_size: int,
     rotary_size: int,
     interleaved: bool,
@@ -93,12 +96,12 @@ def _launch(
     cos, sin, positions, q_weight, k_weight = (
         x if x is None else x.contiguous() for x in (cos, sin, positions, q_weight, k_weight)
     )
-    heads_in_tile = TILE // padded(head_size)
+    heads_in_tile = TILE // 2 // padded(head_size)
     # fmt: off
     return Launch(grid(q.device, tokens), (
         q, k, q.new_empty((tokens, q_heads, head_size)), k.new_empty((tokens, k_heads, head_size)),
         cos, sin, positions, q_weight, k_weight, v, key_cache, value_cache, slots,
-        eps, tokens, cos.shape[0], 0 if slots is None else slots.shape[0],
+        q_eps, k_eps, tokens, cos.shape[0], 0 if slots is None else slots.shape[0],
         q.stride(0), k.stride(0), 0 if v is None else v.stride(0),
         q_heads, k_heads, head_size, rotary_size // 2, cos.shape[1], 0 if v is None else v.shape[1],
         interleaved, min(padded(q_heads), heads_in_tile), min(padded(k_heads), heads_in_tile),
@@ -110,8 +113,8 @@ def _launch(
 
 def _reference(_grid: tuple[int, ...], *args: Any) -> None:
     q, k, q_out, k_out, cos, sin, positions, q_weight, k_weight, v, *rest = args
-    key_cache, value_cache, slots, eps = rest[:4]
-    half, interleaved = args[23], args[26]
+    key_cache, value_cache, slots, q_eps, k_eps = rest[:5]
+    half, interleaved = args[24], args[27]
     if positions is None:
         cos, sin = (x.repeat(len(q) // len(x), 1) for x in (cos, sin))
     else:
@@ -119,7 +122,7 @@ def _reference(_grid: tuple[int, ...], *args: Any) -> None:
     cos, sin = cos.float()[:, None], sin.float()[:, None]
     first = slice(0, 2 * half, 2) if interleaved else slice(0, half)
     second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
-    for x, out, weight in ((q, q_out, q_weight), (k, k_out, k_weight)):
+    for x, out, weight, eps in ((q, q_out, q_weight, q_eps), (k, k_out, k_weight, k_eps)):
         x = x.float().reshape(out.shape)
         if weight is not None:
             x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight.float()
@@ -146,7 +149,7 @@ def _samples() -> Iterator[Launch]:
         caches = torch.zeros(2, 3, 4, widths[1], dtype=dtype)
         slots = torch.tensor([5, -1, 0, 11, 7, 2])
         write = (v, *caches, slots) if cached else (None,) * 4
-        launch = _launch(q, k, *angles, *weights, 1e-6, head, rotary, interleaved, *write)
+        launch = _launch(q, k, *angles, *weights, 1e-6, 0.1, head, rotary, interleaved, *write)
         yield Launch((3,), launch.args)
 
 
@@ -156,7 +159,8 @@ def rope_kernel(
     q: tl.tensor, k: tl.tensor, q_out: tl.tensor, k_out: tl.tensor,
     cos: tl.tensor, sin: tl.tensor, positions: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor,
     v: tl.tensor, key_cache: tl.tensor, value_cache: tl.tensor, slots: tl.tensor,
-    eps: tl.tensor, tokens: tl.tensor, angle_rows: tl.tensor, slot_count: tl.tensor,
+    q_eps: tl.tensor, k_eps: tl.tensor,
+    tokens: tl.tensor, angle_rows: tl.tensor, slot_count: tl.tensor,
     q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HEAD: tl.constexpr, HALF: tl.constexpr,
     ANGLES: tl.constexpr, V_WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
@@ -203,7 +207,7 @@ def rope_kernel(
                     squares = tl.sum(x1 * x1 + x2 * x2, 1)
                     if 2 * HALF < HEAD:
                         squares += tl.sum(x3 * x3, 1)
-                    scale = tl.rsqrt(squares / HEAD + eps)[:, None]
+                    scale = tl.rsqrt(squares / HEAD + (k_eps if is_k else q_eps))[:, None]
                     if INTERLEAVED:
                         w = tl.load(weight + both, both < 2 * HALF, 0).to(tl.float32)
                         w1, w2 = tl.split(tl.reshape(w, (1, HALF_TILE, 2)))

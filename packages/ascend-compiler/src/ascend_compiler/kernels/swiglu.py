@@ -20,7 +20,7 @@ def swiglu(
     """silu(gate) * up. With a scale, of one value or one per column, the result is int8."""
     launch = _launch(gate, up, scale, offset, divide)
     if launch.grid[0]:
-        swiglu_kernel[launch.grid](*launch.args, num_warps=8)
+        swiglu_kernel[launch.grid](*launch.args)
     return launch.args[2]
 
 

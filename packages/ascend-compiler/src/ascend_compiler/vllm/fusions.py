@@ -29,7 +29,8 @@ def rope_and_layer_cache(
     positions: Tensor | None,
     q_weight: Tensor | None,
     k_weight: Tensor | None,
-    eps: float,
+    q_eps: float,
+    k_eps: float,
     head_size: int,
     rotary_size: int,
     interleaved: bool,
@@ -40,7 +41,8 @@ def rope_and_layer_cache(
 
     It is one launch if the attention implementation's `kv_planes(kv_cache)` gives plain caches.
     """
-    args = (q, k, cos, sin, positions, q_weight, k_weight, eps, head_size, rotary_size, interleaved)
+    norms = (q_weight, k_weight, q_eps, k_eps)
+    args = (q, k, cos, sin, positions, *norms, head_size, rotary_size, interleaved)
     _, layer, cache, slots = get_attention_context(getattr(layer_name, "value", layer_name))
     if slots is None:
         return kernel.rope(*args)
