@@ -38,7 +38,8 @@ def models(tmp_path_factory):
 
 class TestEveryMode:
     @pytest.fixture(scope="class", params=MODES)
-    def served(self, request, npu, models):
+    @classmethod
+    def served(cls, request, models):
         kind, options = MODES[request.param]
         with engine(models[kind], **options) as llm:
             yield llm, reference(models[kind])
@@ -70,7 +71,8 @@ class TestEveryMode:
 
 class TestSampling:
     @pytest.fixture(scope="class")
-    def served(self, npu, models):
+    @classmethod
+    def served(cls, models):
         with engine(models["qwen3"], max_num_seqs=32, **UNCOMPILED) as llm:
             yield llm, reference(models["qwen3"])
 
@@ -153,4 +155,7 @@ class TestSampling:
                 core.step()
         while core.has_unfinished_requests():
             core.step()
-        print(counts)
+        assert counts.launches.total() == 0
+        assert counts.replays == 3 * 10
+        assert +counts.copies == {"device_to_host": 10}
+        assert +counts.synchronisations == {"event": 10}

@@ -23,7 +23,7 @@ def judge():
 
 
 @pytest.fixture(scope="module")
-def client(npu, tmp_path_factory):
+def client(tmp_path_factory):
     from openai import OpenAI
 
     with socket.create_server(("127.0.0.1", 0)) as spare:

@@ -33,7 +33,8 @@ def test_every_listed_operator_exists_in_torch_npu(npu):
     import torch_npu
 
     listed = set().union(*(chip.operators for chip in CHIPS.values()))
-    assert [name for name in listed if not hasattr(torch_npu, name)] == []
+    names = {name.split()[0] for name in listed if not name.startswith("mindiesd.")}
+    assert [name for name in names if not hasattr(torch_npu, name)] == []
 
 
 def test_fingerprint_tells_devices_apart(npu):

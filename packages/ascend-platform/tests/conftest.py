@@ -2,7 +2,7 @@ import pytest
 
 
 @pytest.fixture(scope="session")
-def configure(npu, tmp_path_factory):
+def configure(tmp_path_factory):
     """Engine options -> vLLM's finished configuration, for a model that is never loaded."""
     from transformers import Qwen3Config
     from vllm import EngineArgs

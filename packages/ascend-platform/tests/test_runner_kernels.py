@@ -16,7 +16,7 @@ print(json.dumps({kernel.name: find_fault(kernel, torch.device("cpu")) for kerne
 
 
 @pytest.fixture(scope="module")
-def kernels(npu):
+def kernels():
     from ascend_platform.runner_kernels import KERNELS
 
     return KERNELS

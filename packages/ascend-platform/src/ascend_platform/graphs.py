@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -11,11 +11,23 @@ from torch.utils._pytree import tree_map_only
 from torch_npu import _C, npu
 
 
-@dataclass
+def int_list(values: list[int]) -> Any:
+    """An operator takes this as it is, but would convert a list item by item at each call."""
+    return torch._C.ScriptList(values or [0])  # type: ignore[attr-defined]
+
+
 class HostLengths:
     """The lengths of the step that is about to run. Graphs read them at each replay."""
 
-    values: list[int] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.values: list[int] = []
+        self._converted = self.values, int_list(self.values)
+
+    def argument(self) -> Any:
+        """`values`, converted once for all layers."""
+        if self._converted[0] is not self.values:
+            self._converted = self.values, int_list(self.values)
+        return self._converted[1]
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,10 @@ def capturing() -> "Graph | None":
 def borrowed(value: Any) -> Any:
     """`value` with tensors that do not own their memory, so later layers and graphs can reuse it."""
     return tree_map_only(torch.Tensor, _C._weak_ref_tensor, value)
+
+
+def _is_int_list(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, int) for item in value)
 
 
 @cache
@@ -81,7 +97,11 @@ class Graph(npu.NPUGraph):
         npu.graph_task_group_begin(stream)
         operator(**arguments)
         handle = npu.graph_task_group_end(stream)
-        self.tasks.append(_Task(operator, borrowed(arguments), name, lengths, handle, updated))
+        kept = {
+            key: int_list(value) if _is_int_list(value) else borrowed(value)
+            for key, value in arguments.items()
+        }
+        self.tasks.append(_Task(operator, kept, name, lengths, handle, updated))
 
     def replay(self) -> None:
         if not self.tasks:
@@ -90,12 +110,16 @@ class Graph(npu.NPUGraph):
         # Updates must not overtake the previous replay. This one starts first and waits at each
         # task, so that early layers run while the host updates later ones.
         stream = self._update_stream
-        stream.wait_stream(npu.current_stream())
+        main = npu.current_stream(stream.device_index)
+        stream.wait_stream(main)
         super().replay()
-        with npu.stream(stream):
+        npu.set_stream(stream)  # `with npu.stream(...)` costs as much as a layer's update
+        try:
             for task in self.tasks:
-                task.arguments[task.name] = task.lengths.values
+                task.arguments[task.name] = task.lengths.argument()
                 npu.graph_task_update_begin(stream, task.handle)
                 task.operator(**task.arguments)
                 npu.graph_task_update_end(stream)
                 task.updated.record(stream)
+        finally:
+            npu.set_stream(main)

@@ -11,13 +11,14 @@ NO_CANN = (
     "and the NPU driver, then run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`."
 )
 WRONG_TORCH = (
-    "torch {version} is built for {accelerator}, and torch_npu needs the CPU build. Run "
-    "`pip install torch==2.14.0+cpu --index-url https://download.pytorch.org/whl/cpu`."
+    "torch {version} is built for CUDA, and torch_npu needs the CPU build. Run "
+    "`uv pip install --torch-backend cpu torch==2.14.0+cpu`."
 )
 
 
 def problems() -> list[str]:
     """What would stop torch_npu from loading into this process, each with its remedy."""
+    import contextlib
     import ctypes
 
     found = []
@@ -25,36 +26,24 @@ def problems() -> list[str]:
         ctypes.CDLL("libascendcl.so")
     except OSError as error:
         found.append(NO_CANN.format(error=error))
-    # torch_npu's own test, which it makes only after loading libraries that may abort.
-    if (torch := sys.modules.get("torch")) is not None:
-        accelerator = torch._C._get_accelerator().type
-        if accelerator not in ("cpu", "npu"):
-            found.append(WRONG_TORCH.format(version=torch.__version__, accelerator=accelerator))
+    if (torch := sys.modules.get("torch")) is not None and torch.version.cuda:
+        # Loading aborts if CUDA's allocator has registered this option, which torch_npu has too.
+        settings = torch._C._accelerator_getAllocatorSettings()
+        with contextlib.suppress(ValueError):
+            torch._C._accelerator_setAllocatorSettings("pinned_reserve_segment_size_mb:1")
+            found.append(WRONG_TORCH.format(version=torch.__version__))
+        with contextlib.suppress(ValueError):  # They may name options of torch_npu's.
+            torch._C._accelerator_setAllocatorSettings(settings)
     return found
 
 
 class _Guard:
-    """Wraps torch_npu's loader, not its lookup, since `find_spec` alone must stay harmless."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if name != "torch_npu":
-            return None
-        from importlib.machinery import PathFinder
-
-        spec = PathFinder.find_spec(name)
-        if spec is not None and spec.loader is not None:
-            spec.loader.create_module = _check  # type: ignore[method-assign]
-        return spec
-
-
-def _check(spec: object) -> None:
-    if found := problems():
-        message = "\n- ".join(["Ascend NPUs cannot be used:", *found])
-        # vLLM cannot start without torch_npu, and torch would bury an ImportError under its own.
-        raise SystemExit(message) if "vllm" in sys.modules else ImportError(message)
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "torch_npu._C" and (found := problems()):
+            message = "\n- ".join(["Ascend NPUs cannot be used:", *found])
+            # vLLM cannot start without torch_npu, and torch would bury an ImportError.
+            raise SystemExit(message) if "vllm" in sys.modules else ImportError(message)
 
 
 def install() -> None:
-    from importlib.machinery import PathFinder
-
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Guard())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _Guard())

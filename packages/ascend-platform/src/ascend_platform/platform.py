@@ -62,6 +62,8 @@ class AscendPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
+        if parser is None:  # An engine is being configured; clients such as `vllm chat` need none.
+            require_npu()
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         if not find_spec("ascend_compiler"):
@@ -82,7 +84,6 @@ class AscendPlatform(Platform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        require_npu()
         return list(current_chip().dtypes)
 
     @classmethod
