@@ -21,16 +21,27 @@ static int set_up(Object *operation, void *tensors, uint64_t *workspace_size, Ob
     return OK;
 }
 
-static int execute(Object *operation, void *tensors, void *workspace, uint64_t size, Object *context) {
+static int execute(Object *operation, void *tensors, void *workspace, uint64_t size,
+                   Object *context) {
     return launch(ATB_KERNEL, context->stream);
 }
 
-#define NOTHING (Method)nothing
+#define NOTHING (Method) nothing
 
 /* Two destructors, SetExecuteStream, GetExecuteStream, then settings. */
 static const Method context_methods[] = {
-    NOTHING, NOTHING, (Method)set_stream, (Method)get_stream, NOTHING, NOTHING,
-    NOTHING, NOTHING, NOTHING, NOTHING, NOTHING, NOTHING,
+    NOTHING,
+    NOTHING,
+    (Method)set_stream,
+    (Method)get_stream,
+    NOTHING,
+    NOTHING,
+    NOTHING,
+    NOTHING,
+    NOTHING,
+    NOTHING,
+    NOTHING,
+    NOTHING,
 };
 
 /* Two destructors, GetName, InferShape, GetInputNum, GetOutputNum, Setup, Execute. */

@@ -30,8 +30,18 @@ enum {
 
 /* Everything counted has a slot. Kernels take the slots after these. */
 enum {
-    HOST_TO_HOST, HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE,
-    STREAM_SYNC, EVENT_SYNC, DEVICE_SYNC, REPLAY, TASK_UPDATE, MEMSET, LEGACY_KERNEL, ATB_KERNEL,
+    HOST_TO_HOST,
+    HOST_TO_DEVICE,
+    DEVICE_TO_HOST,
+    DEVICE_TO_DEVICE,
+    STREAM_SYNC,
+    EVENT_SYNC,
+    DEVICE_SYNC,
+    REPLAY,
+    TASK_UPDATE,
+    MEMSET,
+    LEGACY_KERNEL,
+    ATB_KERNEL,
 };
 
 enum { UNKNOWN, DEVICE, PINNED, MAPPED /* Host memory that kernels may address. */ };
@@ -42,7 +52,9 @@ typedef struct {
     uint32_t id;
     int64_t streams;
     Stream *origin;
-    struct { int64_t slot, calls; } *contents;
+    struct {
+        int64_t slot, calls;
+    } *contents;
     size_t kinds;
 } Graph;
 
@@ -93,8 +105,8 @@ int64_t nanoseconds(void);
 int sim_memory_kind(const char *address);
 void *grown(void *array, size_t length, size_t item_size);
 
-#define TELL(call, a, b, c, d)                                                                  \
-    (sim_state.python                                                                           \
-         ? sim_state.python(call, (uint64_t)(a), (uint64_t)(b), (uint64_t)(c), (uint64_t)(d))   \
+#define TELL(call, a, b, c, d)                                                                     \
+    (sim_state.python                                                                              \
+         ? sim_state.python(call, (uint64_t)(a), (uint64_t)(b), (uint64_t)(c), (uint64_t)(d))      \
          : OK)
 #define ALIAS(name, target) __typeof__(target) name __attribute__((alias(#target)))

@@ -8,7 +8,8 @@ static int direction(void *target, const void *source, int kind) {
 
 static int check_blocking(size_t room, size_t size, const void *on_device) {
     if (this_thread.capturing && !this_thread.relaxed)
-        return sim_fail(FORBIDDEN_IN_CAPTURE, "A blocking copy or fill is not allowed during graph capture.");
+        return sim_fail(FORBIDDEN_IN_CAPTURE,
+                        "A blocking copy or fill is not allowed during graph capture.");
     if (size > room) return sim_fail(INVALID_ARGUMENT, "The copy is larger than its target.");
     if (size && on_device && !sim_memory_kind(on_device))
         return sim_fail(INVALID_ARGUMENT, "The device memory was freed or unmapped.");
@@ -17,7 +18,10 @@ static int check_blocking(size_t room, size_t size, const void *on_device) {
 
 int aclrtMemcpy(void *target, size_t room, const void *source, size_t size, int kind) {
     kind = direction(target, source, kind);
-    int error = check_blocking(room, size, kind == HOST_TO_HOST ? NULL : kind == DEVICE_TO_HOST ? source : target);
+    int error = check_blocking(room, size,
+                               kind == HOST_TO_HOST     ? NULL
+                               : kind == DEVICE_TO_HOST ? source
+                                                        : target);
     if (error) return error;
     sim_count(kind, NULL, size);
     this_thread.worked = this_thread.synchronised = 1;
@@ -37,12 +41,14 @@ static void enqueue(int slot, Stream *stream, size_t size) {
     this_thread.stream = stream;
 }
 
-int aclrtMemcpyAsync(void *target, size_t room, const void *source, size_t size, int kind, Stream *stream) {
+int aclrtMemcpyAsync(void *target, size_t room, const void *source, size_t size, int kind,
+                     Stream *stream) {
     if (size > room) return sim_fail(INVALID_ARGUMENT, "The copy is larger than its target.");
     kind = direction(target, source, kind);
     enqueue(kind, stream, size);
     /* In timing mode no bytes move, since that is not the host's work, and results read as zero. */
-    if (!sim_state.python && kind == DEVICE_TO_HOST && !(stream && stream->capture)) memset(target, 0, size);
+    if (!sim_state.python && kind == DEVICE_TO_HOST && !(stream && stream->capture))
+        memset(target, 0, size);
     return this_thread.inside ? OK : TELL("copy", stream, target, source, size);
 }
 ALIAS(aclrtMemcpyAsyncWithCondition, aclrtMemcpyAsync);
@@ -61,11 +67,12 @@ int aclrtMemcpyBatch(void **targets, size_t *rooms, void **sources, size_t *size
     return error;
 }
 
-int aclrtMemcpyBatchAsync(void **targets, size_t *rooms, void **sources, size_t *sizes, size_t count,
-                          void *attributes, size_t *indices, size_t attribute_count, size_t *failed,
-                          Stream *stream) {
+int aclrtMemcpyBatchAsync(void **targets, size_t *rooms, void **sources, size_t *sizes,
+                          size_t count, void *attributes, size_t *indices, size_t attribute_count,
+                          size_t *failed, Stream *stream) {
     int error = OK;
     for (size_t i = 0; i < count && !error; i++)
-        error = aclrtMemcpyAsync(targets[i], rooms[i], sources[i], sizes[i], INFER_DIRECTION, stream);
+        error =
+            aclrtMemcpyAsync(targets[i], rooms[i], sources[i], sizes[i], INFER_DIRECTION, stream);
     return error;
 }

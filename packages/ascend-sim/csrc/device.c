@@ -100,7 +100,7 @@ int aclGetCannAttribute(int attribute, int32_t *supported) {
 
 int aclGetDeviceCapability(uint32_t device, int which, int64_t *value) {
     enum { CUBE_CORES, VECTOR_CORES };
-    *value = which == CUBE_CORES ? sim_state.cube_cores
+    *value = which == CUBE_CORES     ? sim_state.cube_cores
              : which == VECTOR_CORES ? sim_state.vector_cores
                                      : 192 << 20; /* The L2 cache. */
     return OK;

@@ -1,4 +1,5 @@
-/* Tensor descriptions, and the one answer that torch_npu needs from them: a format's storage shape. */
+/* Tensor descriptions, and the one answer that torch_npu needs from them: a format's storage shape.
+ */
 #include "cann.h"
 
 enum { ND = 2, FRACTAL_NZ = 29, FRACTAL_ROWS = 16 };
@@ -24,7 +25,8 @@ static int fractal_columns(int dtype) {
 int aclnnNpuFormatCastCalculateSizeAndFormat(const Tensor *tensor, int format, int other_dtype,
                                              int64_t **storage, uint64_t *rank, int *chosen) {
     if (tensor->rank > MAX_RANK || (format != ND && (format != FRACTAL_NZ || tensor->rank < 2)))
-        return sim_fail(INVALID_ARGUMENT, "Only casts of matrices between ND and FRACTAL_NZ are simulated.");
+        return sim_fail(INVALID_ARGUMENT,
+                        "Only casts of matrices between ND and FRACTAL_NZ are simulated.");
     int64_t *shape = *storage = malloc(sizeof tensor->shape); /* The caller frees it. */
     memcpy(shape, tensor->shape, sizeof tensor->shape);
     *rank = tensor->rank;

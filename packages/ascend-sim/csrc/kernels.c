@@ -25,9 +25,10 @@ int64_t nanoseconds(void) {
 
 /* One appended line for each call, so that a process that is killed loses nothing. */
 static void trace(int slot, int place, Stream *stream, Graph *graph, int64_t bytes) {
-    dprintf(sim_state.trace_file, "%d %" PRId64 " %d %d %d %d %" PRId64 " %s\n", getpid(), nanoseconds(),
-            (int)(stream ? stream->device : this_thread.device), stream ? (int)stream->id : -1, place,
-            graph ? (int)graph->id : 0, bytes, sim_slot_names[slot]);
+    dprintf(sim_state.trace_file, "%d %" PRId64 " %d %d %d %d %" PRId64 " %s\n", getpid(),
+            nanoseconds(), (int)(stream ? stream->device : this_thread.device),
+            stream ? (int)stream->id : -1, place, graph ? (int)graph->id : 0, bytes,
+            sim_slot_names[slot]);
 }
 
 static void add_to_graph(Graph *graph, int slot) {
@@ -44,7 +45,8 @@ static void add_to_graph(Graph *graph, int slot) {
 void count_replay(Graph *graph, Stream *stream) {
     __atomic_add_fetch(&sim_calls[ON_STREAM][REPLAY], 1, __ATOMIC_RELAXED);
     for (size_t i = 0; i < graph->kinds; i++)
-        __atomic_add_fetch(&sim_calls[IN_REPLAY][graph->contents[i].slot], graph->contents[i].calls, __ATOMIC_RELAXED);
+        __atomic_add_fetch(&sim_calls[IN_REPLAY][graph->contents[i].slot], graph->contents[i].calls,
+                           __ATOMIC_RELAXED);
     if (sim_state.trace_file) trace(REPLAY, ON_STREAM, stream, graph, 0);
 }
 
@@ -68,15 +70,21 @@ int launch(int slot, Stream *stream) {
 /* Every aclnn kernel has this signature, so a pool of numbered functions can stand in for the
  * kernels of any torch_npu release. The numbers are written in octal, 00000 to 07777. */
 #define TIMES_8(F, n) F(n##0) F(n##1) F(n##2) F(n##3) F(n##4) F(n##5) F(n##6) F(n##7)
-#define TIMES_64(F, n) TIMES_8(F, n##0) TIMES_8(F, n##1) TIMES_8(F, n##2) TIMES_8(F, n##3) \
-    TIMES_8(F, n##4) TIMES_8(F, n##5) TIMES_8(F, n##6) TIMES_8(F, n##7)
-#define TIMES_512(F, n) TIMES_64(F, n##0) TIMES_64(F, n##1) TIMES_64(F, n##2) TIMES_64(F, n##3) \
-    TIMES_64(F, n##4) TIMES_64(F, n##5) TIMES_64(F, n##6) TIMES_64(F, n##7)
-#define TIMES_4096(F) TIMES_512(F, 00) TIMES_512(F, 01) TIMES_512(F, 02) TIMES_512(F, 03) \
-    TIMES_512(F, 04) TIMES_512(F, 05) TIMES_512(F, 06) TIMES_512(F, 07)
-#define DEFINE(n) \
-    static int kernel_##n(void *workspace, uint64_t size, void *executor, Stream *stream) { \
-        return launch(n, stream); \
+#define TIMES_64(F, n)                                                                             \
+    TIMES_8(F, n##0)                                                                               \
+    TIMES_8(F, n##1) TIMES_8(F, n##2) TIMES_8(F, n##3) TIMES_8(F, n##4) TIMES_8(F, n##5)           \
+        TIMES_8(F, n##6) TIMES_8(F, n##7)
+#define TIMES_512(F, n)                                                                            \
+    TIMES_64(F, n##0)                                                                              \
+    TIMES_64(F, n##1) TIMES_64(F, n##2) TIMES_64(F, n##3) TIMES_64(F, n##4) TIMES_64(F, n##5)      \
+        TIMES_64(F, n##6) TIMES_64(F, n##7)
+#define TIMES_4096(F)                                                                              \
+    TIMES_512(F, 00)                                                                               \
+    TIMES_512(F, 01) TIMES_512(F, 02) TIMES_512(F, 03) TIMES_512(F, 04) TIMES_512(F, 05)           \
+        TIMES_512(F, 06) TIMES_512(F, 07)
+#define DEFINE(n)                                                                                  \
+    static int kernel_##n(void *workspace, uint64_t size, void *executor, Stream *stream) {        \
+        return launch(n, stream);                                                                  \
     }
 #define ADDRESS(n) kernel_##n,
 

@@ -17,7 +17,9 @@ static size_t region_count;
 static int64_t used[MAX_DEVICES];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-static size_t whole_pages(size_t size) { return (size + getpagesize() - 1) & -(size_t)getpagesize(); }
+static size_t whole_pages(size_t size) {
+    return (size + getpagesize() - 1) & -(size_t)getpagesize();
+}
 
 static char *map_zeros(char *at, size_t size, int protection) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0);
@@ -46,7 +48,8 @@ static void map_poison(char *start, size_t size) {
     for (size_t done = 0; done < size; done += POISON_SIZE) {
         size_t part = size - done < POISON_SIZE ? size - done : POISON_SIZE;
         int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
-        if (mmap(start + done, part, PROT_READ | PROT_WRITE, flags, poison_file, 0) == MAP_FAILED) abort();
+        if (mmap(start + done, part, PROT_READ | PROT_WRITE, flags, poison_file, 0) == MAP_FAILED)
+            abort();
     }
 }
 
@@ -124,13 +127,16 @@ int aclrtMalloc(char **address, size_t size, int policy) {
 }
 ALIAS(aclrtMallocAlign32, aclrtMalloc);
 
-int aclrtMallocHost(char **address, size_t size) { return place(address, NULL, size ? size : 1, PINNED, -1); }
+int aclrtMallocHost(char **address, size_t size) {
+    return place(address, NULL, size ? size : 1, PINNED, -1);
+}
 ALIAS(aclrtMallocHostWithCfg, aclrtMallocHost);
 
 /* The addresses stay reserved, so that a stale pointer can never reach another allocation. */
 int aclrtFree(char *address) {
     Region region = remove_region(address, 0);
-    if (!region.kind) return sim_fail(INVALID_ARGUMENT, "This address is not the start of an allocation.");
+    if (!region.kind)
+        return sim_fail(INVALID_ARGUMENT, "This address is not the start of an allocation.");
     map_zeros(address, region.size, PROT_NONE);
     if (region.device >= 0) refund(region.device, region.size);
     return OK;
@@ -161,7 +167,9 @@ int aclrtHostRegister(char *address, uint64_t size, int type, char **on_device) 
 }
 
 int aclrtHostUnregister(char *address) {
-    return remove_region(address, 1).kind ? OK : sim_fail(INVALID_ARGUMENT, "This address is not registered.");
+    return remove_region(address, 1).kind
+               ? OK
+               : sim_fail(INVALID_ARGUMENT, "This address is not registered.");
 }
 
 typedef struct {
@@ -188,7 +196,8 @@ int aclrtMemGetAllocationGranularity(Properties *properties, int option, size_t 
     return OK;
 }
 
-int aclrtReserveMemAddress(char **address, size_t size, size_t alignment, void *hint, uint64_t flags) {
+int aclrtReserveMemAddress(char **address, size_t size, size_t alignment, void *hint,
+                           uint64_t flags) {
     size_t granule = 2 << 20;
     char *start = map_zeros(NULL, size + granule, PROT_NONE);
     if (!start) return sim_fail(OUT_OF_MEMORY, "The host has no address space left.");
@@ -196,9 +205,11 @@ int aclrtReserveMemAddress(char **address, size_t size, size_t alignment, void *
     return OK;
 }
 
-int aclrtMallocPhysical(Region **handle, size_t size, const Properties *properties, uint64_t flags) {
+int aclrtMallocPhysical(Region **handle, size_t size, const Properties *properties,
+                        uint64_t flags) {
     int device = properties->location.type == ON_DEVICE ? (int)properties->location.id : -1;
-    if (device >= sim_state.devices) return sim_fail(INVALID_DEVICE, "There is no such simulated device.");
+    if (device >= sim_state.devices)
+        return sim_fail(INVALID_DEVICE, "There is no such simulated device.");
     int error = device < 0 ? OK : charge(device, size);
     if (error) return error;
     *handle = malloc(sizeof **handle);
@@ -214,6 +225,7 @@ int aclrtFreePhysical(Region *handle) {
 
 int aclrtMapMem(char *address, size_t size, size_t offset, Region *handle, uint64_t flags) {
     if (sim_memory_kind(address) || offset + size > handle->size)
-        return sim_fail(INVALID_ARGUMENT, "The address is already mapped, or the physical memory is too small.");
+        return sim_fail(INVALID_ARGUMENT,
+                        "The address is already mapped, or the physical memory is too small.");
     return place(&address, address, size, handle->kind, -1);
 }

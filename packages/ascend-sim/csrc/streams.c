@@ -1,4 +1,5 @@
-/* Streams, events and graph capture. Python runs the work; this keeps the state torch_npu asks for. */
+/* Streams, events and graph capture. Python runs the work; this keeps the state torch_npu asks for.
+ */
 #include "cann.h"
 
 typedef struct Event {
@@ -43,7 +44,8 @@ void sim_take_notes(Note *taken, int64_t count) {
 int aclrtCreateStream(Stream **created) {
     Stream *stream = *created = calloc(1, sizeof *stream);
     pthread_mutex_lock(&lock);
-    *stream = (Stream){.id = streams ? streams->id + 1 : 0, .device = this_thread.device, .next = streams};
+    *stream = (Stream){
+        .id = streams ? streams->id + 1 : 0, .device = this_thread.device, .next = streams};
     streams = stream;
     pthread_mutex_unlock(&lock);
     return OK;
@@ -67,14 +69,16 @@ ALIAS(aclrtSynchronizeStreamWithTimeout, aclrtSynchronizeStream);
 
 int aclrtSynchronizeDevice(void) {
     if (this_thread.capturing && !this_thread.relaxed)
-        return sim_fail(STREAM_CAPTURED, "The host cannot wait for the device during graph capture.");
+        return sim_fail(STREAM_CAPTURED,
+                        "The host cannot wait for the device during graph capture.");
     sim_count(DEVICE_SYNC, NULL, 0);
     return TELL("synchronise_device", this_thread.device, 0, 0, 0);
 }
 ALIAS(aclrtSynchronizeDeviceWithTimeout, aclrtSynchronizeDevice);
 
 int aclrtStreamQuery(Stream *stream, int *busy) {
-    if (stream->capture) return sim_fail(STREAM_CAPTURED, "A stream cannot be queried during graph capture.");
+    if (stream->capture)
+        return sim_fail(STREAM_CAPTURED, "A stream cannot be queried during graph capture.");
     *busy = 0;
     return TELL("query_stream", stream, busy, 0, 0);
 }
@@ -111,7 +115,8 @@ int aclrtRecordEvent(Event *event, Stream *stream) {
 
 int aclrtSynchronizeEvent(Event *event) {
     if (event->capture)
-        return sim_fail(EVENT_CAPTURED, "The host cannot wait for an event that was recorded in a graph.");
+        return sim_fail(EVENT_CAPTURED,
+                        "The host cannot wait for an event that was recorded in a graph.");
     sim_count(EVENT_SYNC, NULL, 0);
     return event->recorded ? TELL("synchronise_event", event, 0, 0, 0) : OK;
 }
@@ -120,7 +125,8 @@ ALIAS(aclrtSynchronizeEventWithTimeout, aclrtSynchronizeEvent);
 int aclrtQueryEventStatus(Event *event, int *complete) {
     *complete = 1;
     /* A thread of torch_npu's own, such as the HCCL watchdog, tells the program nothing. */
-    if (!sim_state.python || !event->recorded || event->capture || !sim_state.python_thread()) return OK;
+    if (!sim_state.python || !event->recorded || event->capture || !sim_state.python_thread())
+        return OK;
     /* With the GIL this is the program asking. Without, it is an allocator, or a loop in C++. */
     int asked = sim_state.holds_gil(), error = OK;
     int polling = ++event->polls > (asked ? 1 : 1000);
@@ -148,8 +154,9 @@ int aclrtEventGetTimestamp(Event *event, uint64_t *microseconds) {
 
 static int join_capture(Stream *stream, Graph *graph) {
     if (sim_state.graph_streams_left <= 0)
-        return sim_fail(NO_STREAM_LEFT, "No stream is left for this graph: every captured graph holds at "
-                                        "least one. Capture fewer graphs, or raise --graph-streams.");
+        return sim_fail(NO_STREAM_LEFT,
+                        "No stream is left for this graph: every captured graph holds at "
+                        "least one. Capture fewer graphs, or raise --graph-streams.");
     sim_state.graph_streams_left--;
     graph->streams++;
     stream->capture = graph;
@@ -163,8 +170,9 @@ int aclrtStreamWaitEvent(Stream *stream, Event *event) {
         if (error) return error;
     }
     if (event->capture != stream->capture)
-        return sim_fail(EVENT_CAPTURED, "A stream can wait for an event only if both are in the same graph "
-                                        "capture, or in none. Use an ExternalEvent to cross.");
+        return sim_fail(EVENT_CAPTURED,
+                        "A stream can wait for an event only if both are in the same graph "
+                        "capture, or in none. Use an ExternalEvent to cross.");
     return TELL("wait_event", stream, event, 0, 0);
 }
 
@@ -183,7 +191,8 @@ int aclrtLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument
 
 int aclmdlRICaptureBegin(Stream *stream, int mode) {
     static uint32_t graphs;
-    if (stream->capture) return sim_fail(STREAM_CAPTURED, "This stream is already capturing a graph.");
+    if (stream->capture)
+        return sim_fail(STREAM_CAPTURED, "This stream is already capturing a graph.");
     Graph *graph = calloc(1, sizeof *graph);
     *graph = (Graph){.id = __atomic_add_fetch(&graphs, 1, __ATOMIC_RELAXED), .origin = stream};
     int error = join_capture(stream, graph);
@@ -221,7 +230,8 @@ int aclmdlRIGetId(Graph *graph, uint32_t *id) {
 }
 
 int aclmdlRIExecuteAsync(Graph *graph, Stream *stream) {
-    if (stream->capture) return sim_fail(STREAM_CAPTURED, "A graph cannot be replayed during a capture.");
+    if (stream->capture)
+        return sim_fail(STREAM_CAPTURED, "A graph cannot be replayed during a capture.");
     count_replay(graph, stream);
     return TELL("replay", stream, graph, 0, 0);
 }
@@ -233,7 +243,8 @@ int aclmdlRIDestroy(Graph *graph) {
 }
 
 int aclmdlRICaptureTaskGrpBegin(Stream *stream) {
-    if (!stream->capture) return sim_fail(STREAM_NOT_CAPTURED, "A task group must be inside a graph capture.");
+    if (!stream->capture)
+        return sim_fail(STREAM_NOT_CAPTURED, "A task group must be inside a graph capture.");
     return TELL("begin_group", stream, 0, 0, 0);
 }
 
@@ -243,7 +254,8 @@ int aclmdlRICaptureTaskGrpEnd(Stream *stream, int64_t *group) {
 }
 
 int aclmdlRICaptureTaskUpdateBegin(Stream *stream, int64_t group) {
-    if (stream->capture) return sim_fail(STREAM_CAPTURED, "A task cannot be updated on a capturing stream.");
+    if (stream->capture)
+        return sim_fail(STREAM_CAPTURED, "A task cannot be updated on a capturing stream.");
     sim_count(TASK_UPDATE, stream, 0);
     int error = TELL("begin_update", stream, group, 0, 0);
     stream->updating = !error;

@@ -126,7 +126,7 @@ def test_on_hardware_only_what_needs_the_simulator_is_skipped(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\nascend_sim = true")
     (tmp_path / "test_suite.py").write_text(
         "import os, pytest, ascend_sim\n"
-        "def test_real(): assert 'ASCEND_SIM' not in os.environ | ascend_sim.environment(devices=2)\n"
+        "def test_real(): assert 'ASCEND_SIM' not in ascend_sim.environment(devices=2)\n"
         "def test_other_chip(): assert 'ASCEND_SIM' in ascend_sim.environment(chip='duo')\n"
         "def test_fault():\n    with ascend_sim.inject('oom:1'): assert False\n"
         "def test_count():\n    with ascend_sim.count(): assert False\n"

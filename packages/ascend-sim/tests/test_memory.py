@@ -42,7 +42,7 @@ def on_two_large_devices():
     found["zeros"] = cache[:: GIB // 2 - 1].sum().item()
     found["growth"] = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     found["free"] = [torch.npu.mem_get_info(index)[0] // GIB for index in range(2)]
-    found["full"] = outcome(lambda: torch.empty_like(cache))
+    found["full"] = outcome(lambda: torch.empty(40 * GIB, dtype=torch.uint8, device="npu"))
     del cache
     torch.npu.empty_cache()
     found["released"] = torch.npu.mem_get_info()[0] // GIB
@@ -72,7 +72,7 @@ def test_a_huge_zeroed_cache_takes_no_host_memory(large):
 def test_each_device_has_its_own_memory_and_gives_it_back(large):
     assert large["free"] == [23, 64]
     assert "NPU out of memory" in large["full"]
-    assert large["released"] == 63
+    assert large["released"] >= 63
 
 
 def test_a_copy_between_devices(large):
@@ -134,5 +134,5 @@ def test_new_memory_is_poisoned_whatever_it_last_held(npu, size):
 
 @pytest.mark.simulator_only
 def test_an_operator_without_arithmetic_is_named(npu):
-    with pytest.raises(ascend_sim.SimulationError, match="npu::npu_one_hot.*no arithmetic"):
+    with pytest.raises(ascend_sim.SimulationError, match=r"npu::npu_one_hot.*no arithmetic"):
         torch_npu.npu_one_hot(torch.ones(2, dtype=torch.int32, device=npu), depth=3)

@@ -7,6 +7,7 @@ import ascend_sim
 
 triton = pytest.importorskip("triton")
 tl = triton.language
+libdevice = pytest.importorskip("triton.language.extra.cann.libdevice")
 
 
 @triton.jit
@@ -40,6 +41,19 @@ def multiply(a, b, product, sums, SIZE: tl.constexpr):
 def increment(x, offset, BLOCK: tl.constexpr):
     pointers = x + offset + tl.arange(0, BLOCK)
     tl.store(pointers, tl.load(pointers) + 1)
+
+
+@triton.jit
+def soft_cap(x, BLOCK: tl.constexpr):
+    pointers = x + tl.arange(0, BLOCK)
+    values = tl.load(pointers)
+    tl.store(pointers, libdevice.log1p(libdevice.pow(libdevice.tanh(values), 2.0)))
+
+
+def test_library_functions(npu):
+    x = torch.linspace(-2, 2, 8)
+    soft_cap[(1,)](capped := x.to(npu), 8)
+    torch.testing.assert_close(capped.cpu(), x.tanh().square().log1p())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -234,7 +234,7 @@ def for_operator(name: str, schema: torch.FunctionSchema) -> Operator:
         kind = Cast
     elif operators.find(name):
         kind = Referenced
-    elif name.startswith(("aten::", "torchvision::")) and _has_kernel(name, "CPU"):
+    elif name.startswith("aten::") and _has_kernel(name, "CPU"):
         kind = Aten
     return kind(name, schema)
 

@@ -19,7 +19,7 @@ from ascend_sim.runtime import stream_for
 from ascend_sim.streams import Stream, device
 from ascend_sim.tasks import Task
 
-_NAMESPACES = ("aten::", "npu::", "atb::", "_C_ascend::", "torchvision::")
+_NAMESPACES = ("aten::", "npu::", "atb::")
 # These launch nothing themselves: they only call other operators, or copy whole storages.
 _TRANSPARENT = {
     *("aten::_to_copy", "aten::resize_", "aten::resize_as_", "aten::set_", "aten::record_stream"),
@@ -37,14 +37,12 @@ _MASKABLE = {"aten::index.Tensor", "aten::index_put", "aten::index_put_", "aten:
 
 
 def add_arithmetic() -> None:
-    """Wrap the operators that have been registered since the last call."""
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         for name in torch._C._dispatch_get_registrations_for_dispatch_key(key):
             if name.startswith(_NAMESPACES) and name.partition(".")[0] not in _TRANSPARENT:
                 _wrap(name, key)
 
 
-@cache
 def _wrap(name: str, key: str) -> None:
     try:
         schema = torch._C._get_schema(*name.partition(".")[::2])

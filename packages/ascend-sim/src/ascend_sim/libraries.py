@@ -69,7 +69,7 @@ def _refuse_installed_cann(names: list[str]) -> None:
 
 def _exports(clients: Iterable[Path]) -> dict[str, int]:
     exports = {name: shim.callback(function) for name, function in hccl.ENTRY_POINTS.items()}
-    own = set(elf.read_symbols(Path(shim.library._name), defined=True))
+    own = set(elf.read_symbols(shim.PATH, defined=True))
     wanted = set(filter(_LINKED.match, own))
     for client in clients:
         wanted.update(filter(_LINKED.match, elf.read_symbols(client, defined=False)))

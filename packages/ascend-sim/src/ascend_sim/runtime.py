@@ -138,7 +138,8 @@ runtime = Runtime()
 def connect() -> None:
     """Turn arithmetic on."""
     shim.state.python = shim.callback(_hear)
-    # C++ destructors call CANN after Python has gone.
+    # C++ destructors call CANN after Python has gone. torch_npu registers its shutdown later, so
+    # that runs first, and finishes the pending work.
     atexit.register(setattr, shim.state, "python", None)
 
 

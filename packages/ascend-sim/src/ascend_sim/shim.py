@@ -63,8 +63,11 @@ class Tensor(ctypes.Structure):
         return self.storage + self.offset * self.item_size()
 
 
+PATH = Path(__file__).with_name("libcann.so")
+if not PATH.exists():
+    raise SimulationError(f"{PATH} is missing. Run: uv sync --reinstall-package ascend-sim")
 # PyDLL keeps the GIL, which is faster, and none of these calls blocks.
-library = ctypes.PyDLL(str(Path(__file__).with_name("libcann.so")))
+library = ctypes.PyDLL(str(PATH))
 library.sim_thread.restype = c_void_p
 library.sim_count.argtypes = (c_int, c_void_p, c_int64)
 library.sim_fill.argtypes = (c_void_p, c_size_t, c_int)

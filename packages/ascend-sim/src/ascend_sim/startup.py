@@ -55,6 +55,8 @@ def _beneath_torch_npu(module: ModuleType, settings: Settings) -> Iterator[None]
     from ascend_sim import faults, libraries, runtime, shim
 
     shim.configure(settings)
+    if not settings.timing:
+        runtime.connect()
     libraries.load(Path(module.__path__[0]), settings)
     _forget_cuda_allocator_options(Path(torch.__file__).parent)
     # NPU users have a CPU build of torch, which does not keep searching for a GPU.
@@ -71,7 +73,6 @@ def _beneath_torch_npu(module: ModuleType, settings: Settings) -> Iterator[None]
     if not settings.timing:
         from ascend_sim import dispatch
 
-        runtime.connect()
         dispatch.add_arithmetic()
     for fault in settings.faults:
         faults.start(fault)

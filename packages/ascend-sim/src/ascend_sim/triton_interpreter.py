@@ -1,7 +1,7 @@
 """Runs a Triton kernel in Triton's interpreter, in place on device memory.
 
 The interpreter's own launcher copies the arguments, which breaks tables of pointers. It also
-checks no address, and does arithmetic on the bits of bf16 and fp8 as if they were integers.
+checks no address.
 """
 
 import inspect
@@ -11,20 +11,17 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.interpreter import interpreter_builder as builder
 
-from ascend_sim import shim
+from ascend_sim import shim, triton_arithmetic
 from ascend_sim.errors import SimulationError
 from ascend_sim.memory import Operand
 from ascend_sim.shim import Memory
 
-_NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
-_ARITHMETIC = "binary_op ternary_op unary_op create_fma create_erf create_rsqrt create_sort"
 _MISSING = interpreter._MISSING
 
 # From (owner's id, attribute) to (owner, value while interpreting, value otherwise).
@@ -122,14 +119,8 @@ def _to_triton(value: Any, parameter: Any) -> Any:
 
 def _mend_builder() -> None:
     _patch(triton.JITFunction, "__call__", lambda f, *args, **kw: _body(f.fn)(*args, **kw))
-    for name in _ARITHMETIC.split():
-        _patch(builder, name, _in_float32(getattr(builder, name)))
-    _patch(builder, "get_bf16", lambda value: _narrow(builder.get_fp32(value), tl.bfloat16))
-    for name in ("cast_impl", "create_fp_to_fp"):
-        _patch(builder, name, _cast)
-    dot = builder.create_dot
-    _patch(builder, "create_dot", lambda a, b, *rest: dot(_widen(a), _widen(b), *rest))
-    _patch(interpreter.ReduceScanOpInterface, "apply", _reduce)
+    for repair in triton_arithmetic.repairs():
+        _patch(*repair)
     _patch(builder, "create_int_to_ptr", _make_pointers)
     for name, mask_position in (
         ("create_masked_load", 0),
@@ -151,54 +142,3 @@ def _checked(access: Callable[..., Any], mask_position: int) -> Callable[..., An
 def _make_pointers(addresses: Any, kind: Any) -> Any:
     builder.accesses.made_pointers = True
     return builder.create_bitcast(addresses, kind)
-
-
-def _is_narrow(value: Any) -> bool:
-    return isinstance(value, TensorHandle) and value.dtype.scalar.name in _NARROW
-
-
-def _widen(value: Any) -> Any:
-    if not _is_narrow(value):
-        return value
-    values = torch.from_numpy(value.data.copy()).view(_NARROW[value.dtype.scalar.name])
-    return TensorHandle(values.float().numpy(), tl.float32)
-
-
-def _narrow(value: Any, dtype: Any) -> Any:
-    values = torch.from_numpy(value.data.astype(np.float32)).to(_NARROW[dtype.name])
-    bits = values.view(torch.uint16 if values.itemsize == 2 else torch.uint8)
-    return TensorHandle(bits.numpy(), dtype)
-
-
-def _cast(value: Any, kind: Any, rounding: Any = None) -> Any:
-    dtype, value = kind.scalar, _widen(value)
-    if rounding == interpreter._ir.ROUNDING_MODE.RTZ:
-        return type(builder).create_fp_to_fp(builder, value, kind, rounding)
-    if dtype.name in _NARROW:
-        return _narrow(value, dtype)
-    return TensorHandle(value.data.astype(interpreter._get_np_dtype(dtype)), dtype)
-
-
-def _in_float32(operation: Callable[..., Any]) -> Callable[..., Any]:
-    def widened(*args: Any) -> Any:
-        narrow = next(filter(_is_narrow, args), None)
-        if narrow is None:
-            return operation(*args)
-        result = operation(*map(_widen, args))
-        return result if result.data.dtype == bool else _narrow(result, narrow.dtype.scalar)
-
-    return widened
-
-
-def _reduce(operation: Any, tensors: Any) -> Any:
-    """Reductions and scans, of one tensor or a tuple."""
-    if not isinstance(tensors, tuple):
-        return _reduce(operation, (tensors,))[0]
-    wide = tuple(t.to(tl.float32) if _is_narrow(t.handle) else t for t in tensors)
-    operation.check_tensor(wide)
-    results = operation.apply_impl(wide)
-    results = results if isinstance(results, list | tuple) else (results,)
-    return tuple(
-        result.to(tensor.dtype) if _is_narrow(tensor.handle) else result
-        for result, tensor in zip(results, tensors, strict=True)
-    )

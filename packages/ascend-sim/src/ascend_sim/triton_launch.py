@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch_npu
 from torch import Tensor
+from triton.runtime.jit import TensorWrapper
 
 from ascend_sim import faults, memory, shim
 from ascend_sim.errors import SimulationError
@@ -28,6 +29,8 @@ def launch(function: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, An
     def on_cpu(value: Any) -> Any:
         if isinstance(value, tuple):
             return getattr(value, "_make", tuple)(map(on_cpu, value))
+        if isinstance(value, TensorWrapper):
+            return TensorWrapper(on_cpu(value.base), value.dtype)
         if not isinstance(value, Tensor):
             return value
         operand, storage = memory.operand(value), value.untyped_storage()
