@@ -15,11 +15,8 @@ os.environ.update(
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _scratch_caches(request, tmp_path_factory):
+def _scratch_caches(tmp_path_factory):
     root = tmp_path_factory.mktemp("caches")
-    (root / "vllm").mkdir()
-    # vLLM starts a process to inspect each model class; the answers depend on vLLM alone.
-    (root / "vllm" / "modelinfos").symlink_to(request.config.cache.mkdir("modelinfos"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_CACHE_ROOT", str(root / "vllm"))
         patch.setenv("ASCEND_STACK_CACHE", str(root / "ascend"))

@@ -40,12 +40,12 @@ def test_a_stateless_group_reduces_and_keeps_its_timeout(npu):
     assert values.tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("scope", ["building_runner", "capturing_graphs"])
+@pytest.mark.parametrize("scope", ["inspecting_models", "building_runner", "capturing_graphs"])
 def test_patches_are_undone_even_after_an_error(npu, scope):
     from ascend_platform import patches
 
-    modules = [value for value in vars(patches).values() if isinstance(value, type(os))]
-    modules.append(torch.cuda)
+    with getattr(patches, scope)():
+        modules = [m for name, m in sys.modules.items() if name.startswith(("vllm", "torch.cuda"))]
 
     def state():
         return [{name: id(value) for name, value in vars(module).items()} for module in modules]

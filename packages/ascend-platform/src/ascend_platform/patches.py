@@ -1,60 +1,70 @@
 """Every name of vLLM's or torch's that we replace. Each is put back when its block ends.
 
-They cover classes that vLLM builds by name, with no factory, and its direct use of `torch.cuda`.
+Imports wait for first use, since vLLM's front end needs none of the runner's modules.
 """
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import ModuleType
+from importlib import import_module
 
-import torch
 import torch_npu
-from vllm.compilation import breakable_cudagraph
-from vllm.utils import torch_utils
-from vllm.v1.worker.gpu import buffer_utils, cudagraph_utils, model_runner
-from vllm.v1.worker.gpu.model_states import prompt_embeds
 
-from ascend_platform.block_tables import BlockTables
-from ascend_platform.graph_manager import GraphManager
-from ascend_platform.graphs import Graph, borrowed
-from ascend_platform.sampler import Sampler
-from ascend_uva_buffer import UvaBuffer, default_mode
+_GPU = "vllm.v1.worker.gpu"
+
+
+def inspecting_models() -> AbstractContextManager[None]:
+    """While an engine is configured.
+
+    vLLM imports itself again in a child, for 10 s or more, in case a model's module initialises
+    the device. If one does, the platform has the workers spawned instead of forked.
+    """
+    return _replaced(("vllm.model_executor.models.registry", "_run_in_subprocess", lambda f: f()))
 
 
 def building_runner() -> AbstractContextManager[None]:
-    """While the runner builds its parts. They keep what they were built with."""
+    """While the runner builds its parts, by name and with no factory. They keep what they got."""
+    from ascend_platform.block_tables import BlockTables
+    from ascend_platform.graph_manager import GraphManager
+    from ascend_platform.sampler import Sampler
+    from ascend_uva_buffer import UvaBuffer, default_mode
+
     return _replaced(
-        (buffer_utils, "UvaBuffer", UvaBuffer),
-        (buffer_utils, "NonUvaBuffer", UvaBuffer),
+        (f"{_GPU}.buffer_utils", "UvaBuffer", UvaBuffer),
+        (f"{_GPU}.buffer_utils", "NonUvaBuffer", UvaBuffer),
         # vLLM takes pinned memory to mean that kernels can read it.
-        (buffer_utils, "is_uva_available", lambda: default_mode().zero_copy),
+        (f"{_GPU}.buffer_utils", "is_uva_available", lambda: default_mode().zero_copy),
         # It would hand host addresses to a kernel, and CANN maps them elsewhere.
-        (prompt_embeds, "is_uva_available", lambda: False),
-        (model_runner, "BlockTables", BlockTables),
-        (model_runner, "ModelCudaGraphManager", GraphManager),
-        (model_runner, "Sampler", Sampler),
+        (f"{_GPU}.model_states.prompt_embeds", "is_uva_available", lambda: False),
+        (f"{_GPU}.model_runner", "BlockTables", BlockTables),
+        (f"{_GPU}.model_runner", "ModelCudaGraphManager", GraphManager),
+        (f"{_GPU}.model_runner", "Sampler", Sampler),
     )
 
 
 def capturing_graphs() -> AbstractContextManager[None]:
+    """While vLLM captures graphs, for which it calls `torch.cuda` directly."""
+    from ascend_platform.graphs import Graph, borrowed
+
     return _replaced(
-        (torch.cuda, "CUDAGraph", Graph),
-        (torch.cuda, "graph", torch_npu.npu.graph),
-        (torch.cuda, "Stream", torch_npu.npu.Stream),
-        (torch.cuda, "stream", torch_npu.npu.stream),
-        (torch.cuda, "current_stream", torch_npu.npu.current_stream),
+        ("torch.cuda", "CUDAGraph", Graph),
+        ("torch.cuda", "graph", torch_npu.npu.graph),
+        ("torch.cuda", "Stream", torch_npu.npu.Stream),
+        ("torch.cuda", "stream", torch_npu.npu.stream),
+        ("torch.cuda", "current_stream", torch_npu.npu.current_stream),
         # vLLM's own caches the stream, and sees changes only through torch.cuda.set_stream.
-        (cudagraph_utils, "current_stream", torch_npu.npu.current_stream),
+        (f"{_GPU}.cudagraph_utils", "current_stream", torch_npu.npu.current_stream),
         # vLLM's own is in its CUDA extension.
-        (torch_utils, "weak_ref_tensor", borrowed),
-        (breakable_cudagraph, "weak_ref_tensor", borrowed),
+        ("vllm.utils.torch_utils", "weak_ref_tensor", borrowed),
+        ("vllm.compilation.breakable_cudagraph", "weak_ref_tensor", borrowed),
     )
 
 
 @contextmanager
-def _replaced(*changes: tuple[ModuleType, str, object]) -> Iterator[None]:
+def _replaced(*changes: tuple[str, str, object]) -> Iterator[None]:
+    # All imports first: a module imported half-way would copy a replacement and keep it.
+    targets = [(import_module(module), name, value) for module, name, value in changes]
     with ExitStack() as undo:
-        for module, name, value in changes:
+        for module, name, value in targets:
             # getattr fails loudly when a vLLM release has renamed the target.
             undo.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, value)

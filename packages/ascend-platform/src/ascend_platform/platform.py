@@ -5,6 +5,7 @@ vLLM imports this file while its own modules are half loaded, so most imports wa
 
 import logging
 import os
+from contextlib import ExitStack
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ import torch_npu
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from ascend_core import current_chip
+from ascend_platform.patches import inspecting_models
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -49,6 +51,7 @@ class AscendPlatform(Platform):
     device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
     ray_noset_device_env_vars = [_RAY_LEAVES_DEVICES]  # noqa: RUF012
     simple_compile_backend = "eager"
+    _configuring = ExitStack()  # open from the first hook of a configuration to the last
 
     def __init__(self) -> None:
         vllm_logger = logging.getLogger("vllm")
@@ -64,6 +67,7 @@ class AscendPlatform(Platform):
     def pre_register_and_update(cls, parser: Any = None) -> None:
         if parser is None:  # An engine is being configured; clients such as `vllm chat` need none.
             require_npu()
+            cls._configuring.enter_context(inspecting_models())
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         if not find_spec("ascend_compiler"):
@@ -80,7 +84,11 @@ class AscendPlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from ascend_platform.engine_config import finish
 
+        cls._configuring.close()
         finish(vllm_config)
+        if torch_npu.npu.is_initialized():
+            # A forked child could not use the NPU, and vLLM checks that only for CUDA and XPU.
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
