@@ -1,0 +1,47 @@
+"""Quantised checkpoints. A format decodes their tensors, and a kernel multiplies by the result."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ascend_core import current_chip
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# Other names that vLLM accepts for AWQ and GPTQ have become these by the time it asks.
+_COMMUNITY = ("compressed-tensors", "auto_awq", "auto_gptq")
+
+
+def admit(method: str) -> None:
+    """Put our configuration class in place of vLLM's for `method`, or refuse it."""
+    if method in _COMMUNITY:
+        import_module("ascend_platform.quantisation.community")
+    elif method != "ascend":
+        raise ValueError(
+            f"{method} quantisation cannot run on Ascend. Use a float checkpoint, or one from "
+            "ModelSlim, compressed-tensors (integer weights), AWQ or GPTQ."
+        )
+
+
+def configure(config: "VllmConfig") -> None:
+    from ascend_platform.quantisation.modelslim import detect
+    from ascend_platform.settings import Settings
+
+    if config.model_config is None:
+        return
+    detect(config)
+    quantised = config.quant_config is not None
+    all_nz = Settings.of(config).weight_nz_mode == 2 or current_chip().needs_nz_weights
+    if not (quantised or (all_nz and config.model_config.is_moe)):
+        return
+    if quantised and config.load_config.load_format in ("sharded_state", "runai_streamer_sharded"):
+        raise ValueError(
+            f"--load-format {config.load_config.load_format} cannot hold quantised weights on "
+            "Ascend. Leave the flag out, and load the checkpoint as its quantiser wrote it."
+        )
+    # vLLM's direct reload writes the checkpoint's layout over the old bytes, and NZ tensors
+    # cannot be viewed that way. The other mode copies each finished layer into place.
+    if os.environ.get("VLLM_RELOAD_MODE") == "direct":
+        raise ValueError("VLLM_RELOAD_MODE=direct cannot reload rearranged weights; unset it.")
+    os.environ["VLLM_RELOAD_MODE"] = "layerwise"
