@@ -25,6 +25,7 @@ def building_runner() -> AbstractContextManager[None]:
     """While the runner builds its parts, by name and with no factory. They keep what they got."""
     from ascend_platform.block_tables import BlockTables
     from ascend_platform.graph_manager import GraphManager
+    from ascend_platform.quantisation.biases import initialize_described_model
     from ascend_platform.sampler import Sampler
     from ascend_uva_buffer import UvaBuffer, default_mode
 
@@ -38,6 +39,8 @@ def building_runner() -> AbstractContextManager[None]:
         (f"{_GPU}.model_runner", "BlockTables", BlockTables),
         (f"{_GPU}.model_runner", "ModelCudaGraphManager", GraphManager),
         (f"{_GPU}.model_runner", "Sampler", Sampler),
+        # There is no hook between building a model and loading its weights.
+        ("vllm.model_executor.model_loader.base_loader", "initialize_model", initialize_described_model),
     )
 
 

@@ -65,6 +65,8 @@ class AscendPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
+        import ascend_platform.quantisation.modelslim  # noqa: F401
+
         if parser is None:  # An engine is being configured; clients such as `vllm chat` need none.
             require_npu()
             cls._configuring.enter_context(inspecting_models())
@@ -89,6 +91,12 @@ class AscendPlatform(Platform):
         if torch_npu.npu.is_initialized():
             # A forked child could not use the NPU, and vLLM checks that only for CUDA and XPU.
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        from ascend_platform.quantisation import admit
+
+        admit(quant)
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:

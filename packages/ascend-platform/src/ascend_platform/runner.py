@@ -9,6 +9,8 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+import ascend_platform.mla.layer  # Importing these two registers their layers.
+import ascend_platform.moe.runner  # noqa: F401
 from ascend_platform import patches
 from ascend_platform.steady import SteadyDecode, can_run_steadily
 
