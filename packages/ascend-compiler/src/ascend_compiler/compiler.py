@@ -64,7 +64,9 @@ class Compiler:
         self.route = options.chosen_route()
         self.settings = {
             "route": self.route,
-            "options": options.model_dump(exclude={"patterns", "cache", "cache_dir"}),
+            "options": options.model_dump(
+                exclude={"patterns", "trace_layers_once", "cache", "cache_dir"}
+            ),
             "patterns": [identity for _, identity in users],
             "extension": extension.identity,
         }

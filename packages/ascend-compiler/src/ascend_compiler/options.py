@@ -31,6 +31,7 @@ class Options(BaseModel):
     fuse_matmul_collective: bool = True
     patterns: tuple[ImportString[InstanceOf[Pattern]], ...] = ()
 
+    trace_layers_once: bool = True
     cache: bool = True
     cache_dir: Path | None = None
 

@@ -37,12 +37,17 @@ def faked(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
     mode = next(modes, None) or (context and context.fake_mode)
     mode = mode or FakeTensorMode(shape_env=ShapeEnv())
 
-    def fake(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor) or getattr(x, "fake_mode", None) is mode:
-            return x
-        return mode.from_tensor(x, static_shapes=True)
-
-    return mode, [fake(x) for x in inputs]
+    fakes: list[Any] = []
+    seen = set()
+    for x in inputs:
+        if isinstance(x, torch.Tensor):
+            if getattr(x, "fake_mode", None) is not mode:
+                x = mode.from_tensor(x, static_shapes=True)
+            if id(x) in seen:  # the tracer would take the two inputs for one
+                x = x.detach().requires_grad_(x.requires_grad)
+            seen.add(id(x))
+        fakes.append(x)
+    return mode, fakes
 
 
 @contextmanager

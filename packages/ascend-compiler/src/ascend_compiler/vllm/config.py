@@ -20,7 +20,7 @@ _OUR_WORLD_SIZE = "ASCEND_COMPILER_LOCAL_WORLD_SIZE"
 
 
 def configure(vllm_config: VllmConfig) -> None:
-    """Call from `Platform.apply_config_platform_defaults`. Fills in only what the user left unset."""
+    """Call from `Platform.apply_config_platform_defaults`. Fills in only what is unset."""
     from vllm.config import CompilationMode
     from vllm.config.utils import is_runtime_default
 
