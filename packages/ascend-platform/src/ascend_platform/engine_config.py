@@ -7,9 +7,10 @@ from types import ModuleType
 from vllm.config import CompilationMode, VllmConfig
 from vllm.logger import init_logger
 
-from ascend_platform import graph_plan
-from ascend_platform.attention import BLOCK_SIZES
-from ascend_platform.settings import Settings
+from ascend_platform import graph_plan, mla, quantisation
+from ascend_platform.attention import block_sizes, uses_atb
+from ascend_platform.refusals import refuse_graph_conflicts, refuse_unsupported
+from ascend_platform.settings import Settings, normalise
 
 logger = init_logger(__name__)
 
@@ -21,6 +22,8 @@ def compiler() -> ModuleType | None:
 
 def fill_defaults(config: VllmConfig) -> None:
     """Runs before vLLM resolves its own defaults."""
+    refuse_unsupported(config)
+    normalise(config)
     compilation = config.compilation_config
     compilation.use_breakable_cudagraph = True
     if not {"all", "none"} & set(compilation.custom_ops):
@@ -30,6 +33,8 @@ def fill_defaults(config: VllmConfig) -> None:
     else:
         logger.info_once("Not compiling the model: install ascend-compiler for that.")
         compilation.mode = CompilationMode.NONE
+    quantisation.configure(config)
+    mla.configure(config)
     graph_plan.capture_largest_batch(config)
 
 
@@ -37,6 +42,7 @@ def finish(config: VllmConfig) -> None:
     """Runs after vLLM has resolved its defaults."""
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = "ascend_platform.worker.AscendWorker"
+    refuse_graph_conflicts(config)
     _choose_block_size(config)
     settings = Settings.of(config)
     _choose_scheduler(config, settings)
@@ -44,13 +50,15 @@ def finish(config: VllmConfig) -> None:
 
 
 def _choose_block_size(config: VllmConfig) -> None:
-    cache = config.cache_config
+    cache, sizes = config.cache_config, block_sizes()
     if not cache.user_specified_block_size:
-        cache.block_size = BLOCK_SIZES[0]
-    elif cache.block_size not in BLOCK_SIZES:
+        # ATB's operators hold a block of one head in 16384 elements.
+        wide = uses_atb() and config.model_config and config.model_config.get_head_size() > 128
+        cache.block_size = min(sizes) if wide else sizes[0]
+    elif cache.block_size not in sizes:
         raise ValueError(
-            f"--block-size {cache.block_size} cannot be used: Ascend's attention operator takes "
-            f"blocks of {', '.join(map(str, BLOCK_SIZES))} tokens. Leave the flag out."
+            f"--block-size {cache.block_size} cannot be used: this chip's attention operator takes "
+            f"blocks of {', '.join(map(str, sizes))} tokens. Leave the flag out."
         )
 
 

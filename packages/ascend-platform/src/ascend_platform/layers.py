@@ -1,4 +1,4 @@
-"""Fused norm, rotary and SwiGLU operators, each used only within its documented limits.
+"""Fused norm, rotary and activation operators, each used only within its documented limits.
 
 Importing this file registers them; vLLM does so through `import_ir_kernels`.
 """
@@ -6,9 +6,11 @@ Importing this file registers them; vLLM does so through `import_ir_kernels`.
 import torch_npu
 from torch import Tensor
 from vllm import ir
-from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.activation import GELU, SiluAndMul
+from vllm.model_executor.layers.attention import MMEncoderAttention
 
 from ascend_core import current_chip
+from ascend_platform.attention.encoder import ImageAttention
 
 _HAS_MROPE = current_chip().has("npu_mrope")
 
@@ -82,7 +84,6 @@ def rotary_embedding(
     return rotated_query.view_as(query), rotated_key.view_as(key)
 
 
-@SiluAndMul.register_oot
 class SwiGlu(SiluAndMul):
     def forward_oot(self, x: Tensor) -> Tensor:
         # The 310P's kernel needs this alignment, and every real model has it.
@@ -93,5 +94,17 @@ class SwiGlu(SiluAndMul):
         )
 
 
-# Registering renames the operator, and `custom_ops` entries such as "+silu_and_mul" would miss it.
-SwiGlu.name = SiluAndMul.name
+class ExactGelu(GELU):
+    def forward_oot(self, x: Tensor) -> Tensor:
+        # Before the A5, torch's own gives the tanh form whichever is asked for.
+        return torch_npu.npu_gelu(x, approximate="none")
+
+
+for _theirs, _ours in (
+    (SiluAndMul, SwiGlu),
+    (GELU, ExactGelu),
+    (MMEncoderAttention, ImageAttention),
+):
+    _theirs.register_oot(_ours)
+    # That renames the operator, and `custom_ops` entries such as "+silu_and_mul" would miss it.
+    _ours.name = _theirs.name

@@ -7,20 +7,26 @@ from typing import Any
 import torch
 import torch_npu
 from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from ascend_attn_select.paged import paged_decode
 from ascend_core import current_chip
-from ascend_platform.attention import BLOCK_SIZES
+from ascend_platform.attention import block_sizes, refuse_options
 from ascend_platform.attention.metadata import PagedBuilder, PagedMetadata
+from ascend_platform.attention.plain import PlainAttention
 from ascend_platform.graphs import capturing
+
+logger = init_logger(__name__)
 
 _FUSED_ATTENTION = torch.ops.npu.npu_fused_infer_attention_score_v2.out
 
 
 class PagedBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
+    supported_dtypes = [torch.float16, torch.bfloat16, torch.float32]  # noqa: RUF012
 
     @staticmethod
     def get_name() -> str:
@@ -36,11 +42,15 @@ class PagedBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
-        return list(BLOCK_SIZES)
+        return list(block_sizes())
 
     @classmethod
-    def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % 16 == 0 and head_size <= 256
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return get_current_vllm_config().cache_config.block_size
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
@@ -54,6 +64,8 @@ class PagedBackend(AttentionBackend):
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        if spec.head_size_v != spec.head_size:
+            refuse_options(**{"keys and values of different sizes": True})
         row = spec.num_kv_heads * spec.head_size * spec.dtype.itemsize
         return replace(spec, num_head_slots=2, state_content_bytes=row)
 
@@ -75,11 +87,10 @@ class PagedAttention(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
         **extras: Any,
     ) -> None:
-        asked = {"alibi_slopes": alibi_slopes, "logits_soft_cap": logits_soft_cap or None, **extras}
-        if names := [name for name, value in asked.items() if value is not None]:
-            raise ValueError(f"Ascend attention cannot run this model: it uses {', '.join(names)}.")
+        refuse_options(**extras)
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, float(scale), kv_cache_dtype
         self._can_scatter = current_chip().has("npu_scatter_pa_kv_cache")
@@ -97,6 +108,29 @@ class PagedAttention(AttentionImpl):
                 "pre_tokens": sliding_window - 1,
                 "next_tokens": 0,
             }
+        slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        asked = {
+            "ALiBi": slopes is not None,
+            "soft capping": logits_soft_cap,
+            "sinks": sinks is not None,
+        }
+        self.plain = None
+        if names := [name for name, applies in (asked | self.obstacles()).items() if applies]:
+            logger.warning_once(
+                "This chip has no fused attention for %s. Such layers run in plain torch, outside "
+                "graphs, which is several times slower.",
+                " or ".join(names),
+            )
+            self.plain = PlainAttention(self.scale, sliding_window, logits_soft_cap, slopes, sinks)
+
+    def obstacles(self) -> dict[str, Any]:
+        """Each limit of the fused operator, and whether this layer is beyond it."""
+        size, group = self.head_size, self.num_heads // self.num_kv_heads
+        return {
+            "float32": torch.get_default_dtype() == torch.float32,
+            f"head size {size}": size % 16 or size > 256,
+            f"{self.num_heads} heads in groups of {group}": self.num_heads > 256 or group > 64,
+        }
 
     def kv_planes(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
         """Keys and values, each [blocks, block size, KV heads * head size]."""
@@ -133,6 +167,11 @@ class PagedAttention(AttentionImpl):
         step = attn_metadata
         if step is None:  # memory profiling, before there is a cache
             return output.zero_()
+        if self.plain:
+            return self.plain.run(query, *self.kv_planes(kv_cache), step, output)
+        return self.fused(query, kv_cache, step, output)
+
+    def fused(self, query: Tensor, kv_cache: Tensor, step: PagedMetadata, output: Tensor) -> Tensor:
         keys, values = self.kv_planes(kv_cache)
         if step.splits:
             paged = keys, values, step.block_table, step.seq_lens
@@ -151,8 +190,8 @@ class PagedAttention(AttentionImpl):
             "key": keys,
             "value": values,
             "atten_mask": step.mask,
-            "actual_seq_qlen": step.query_ends,
-            "actual_seq_kvlen": step.lengths.values,
+            "actual_seq_qlen": step.ends_argument,
+            "actual_seq_kvlen": step.lengths.argument(),
             "block_table": step.block_table,
             "block_size": keys.shape[1],
             **self._constants,

@@ -1,6 +1,7 @@
 """What every layer's attention needs for one step, worked out once."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from vllm.v1.attention.backend import (
 )
 
 from ascend_attn_select.paged import DecodeShape, choose_decode
-from ascend_platform.graphs import HostLengths
+from ascend_platform.graphs import HostLengths, int_list
 
 logger = init_logger(__name__)
 
@@ -32,6 +33,7 @@ class PagedMetadata:
     unused_lse: Tensor  # the operator's second output
     # Above 0: use our kernel, which reads `seq_lens`, in place of the vendor's operator.
     splits: int = 0
+    query_counts: Any = None  # for the ATB library: int32 [requests], on the host
 
     def cover(self, tokens: int, block_size: int) -> None:
         """Makes the padding up to `tokens` a request of its own, whose keys are in block 0.
@@ -42,7 +44,12 @@ class PagedMetadata:
         if padding <= self.block_table.shape[1] * block_size:
             self.block_table = torch.nn.functional.pad(self.block_table, (0, 0, 0, 1))
             self.query_ends = [*self.query_ends, tokens]
-            self.lengths = HostLengths([*self.lengths.values, padding])
+            self.lengths.values = [*self.lengths.values, padding]
+
+    @cached_property
+    def ends_argument(self) -> Any:
+        """`query_ends`, converted once for all layers."""
+        return int_list(self.query_ends)
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,12 @@ class Plan:
 
 
 class PagedBuilder(AttentionMetadataBuilder):
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    @classmethod
+    def get_cudagraph_support(cls, config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
+        """The plain path's shapes follow the lengths, so it must stay outside graphs."""
+        layers = config.compilation_config.static_forward_context.values()
+        plain = any(getattr(getattr(layer, "impl", None), "plain", None) for layer in layers)
+        return AttentionCGSupport.NEVER if plain else AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], config: VllmConfig, device: torch.device
@@ -65,7 +77,7 @@ class PagedBuilder(AttentionMetadataBuilder):
         self.lengths = HostLengths()
         self.capture_context = config.model_config.max_model_len
         mask = torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.bool, device=device).triu_(1)
-        self.constants = mask, torch.zeros(1, dtype=torch.float32, device=device)
+        self.constants = self._mask(mask), torch.zeros(1, dtype=torch.float32, device=device)
 
     def build(
         self,
@@ -105,6 +117,9 @@ class PagedBuilder(AttentionMetadataBuilder):
             # One graph serves all these contexts; 4k is the usual one.
             plan = Plan(context, choice.splits if context <= 4096 else plan.splits)
         return plan
+
+    def _mask(self, hidden: Tensor) -> Tensor:
+        return hidden
 
     def _metadata(self, common: CommonAttentionMetadata, splits: int = 0) -> PagedMetadata:
         ends = common.query_start_loc_cpu.tolist()[1:]

@@ -1,0 +1,34 @@
+"""Keeps unquantised linear layers' weights in FRACTAL_NZ, where the chip or the user wants it."""
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
+
+from ascend_core import current_chip
+from ascend_platform.quantisation.packing import to_nz
+from ascend_platform.settings import Settings
+
+
+def tile_weights(model: torch.nn.Module, config: VllmConfig) -> None:
+    if not (current_chip().needs_nz_weights or Settings.of(config).weight_nz_mode == 2):
+        return
+    # A head that is tied to the embedding stays as it is: looking rows up would convert it back.
+    tables = {
+        layer.weight.data_ptr()
+        for layer in model.modules()
+        if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead)
+        if hasattr(layer, "weight")
+    }
+    for layer in model.modules():
+        method = getattr(layer, "quant_method", None)
+        if isinstance(method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod):
+            weight = layer.get_parameter("weight")
+            # The format's tiles are 16 by 16 halves.
+            fits = weight.element_size() == 2 and weight.dim() == 2 and min(weight.shape) > 1
+            if fits and weight.data_ptr() not in tables:
+                weight.data = to_nz(weight.data)
