@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 import ascend_platform.mla.layer  # Importing these two registers their layers.
 import ascend_platform.moe.runner  # noqa: F401
 from ascend_platform import patches
+from ascend_platform.engine_config import compiler
 from ascend_platform.steady import SteadyDecode, can_run_steadily
 
 
@@ -31,6 +32,8 @@ class AscendRunner(GPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with patches.building_runner():
             super().load_model(*args, **kwargs)
+        if (adapter := compiler()) is not None:
+            adapter.prepare(self.get_model())
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         with patches.building_runner():
