@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch_npu
+from vllm import envs
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from ascend_core import current_chip
@@ -29,6 +30,17 @@ _ENVIRONMENT = {
     "VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME": "0",
 }
 _PACKAGES = ("attn_select", "compiler", "core", "platform", "torchair_models", "uva_buffer")
+
+
+class _IntoVllmsLog(logging.Handler):
+    """vLLM sets up its handlers after it has chosen the platform, so they cannot be copied."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for handler in logging.getLogger("vllm").handlers:
+            handler.handle(record)
+
+
+_INTO_VLLMS_LOG = _IntoVllmsLog()
 
 
 def require_npu() -> None:
@@ -54,12 +66,11 @@ class AscendPlatform(Platform):
     _configuring = ExitStack()  # open from the first hook of a configuration to the last
 
     def __init__(self) -> None:
-        vllm_logger = logging.getLogger("vllm")
         for package in _PACKAGES:
             logger = logging.getLogger(f"ascend_{package}")
-            if vllm_logger.handlers and not logger.handlers:
-                logger.handlers, logger.propagate = vllm_logger.handlers, vllm_logger.propagate
-                logger.setLevel(vllm_logger.level)
+            logger.addHandler(_INTO_VLLMS_LOG)
+            if logger.level == logging.NOTSET:
+                logger.setLevel(envs.VLLM_LOGGING_LEVEL)
 
     # Configuration
 
