@@ -23,6 +23,7 @@ def inspecting_models() -> AbstractContextManager[None]:
 
 def building_runner() -> AbstractContextManager[None]:
     """While the runner builds its parts, by name and with no factory. They keep what they got."""
+    from ascend_platform.attention.atb import allocate_caches
     from ascend_platform.block_tables import BlockTables
     from ascend_platform.graph_manager import GraphManager
     from ascend_platform.quantisation.biases import initialize_described_model
@@ -34,8 +35,7 @@ def building_runner() -> AbstractContextManager[None]:
         (f"{_GPU}.buffer_utils", "NonUvaBuffer", UvaBuffer),
         # vLLM takes pinned memory to mean that kernels can read it.
         (f"{_GPU}.buffer_utils", "is_uva_available", lambda: default_mode().zero_copy),
-        # It would hand host addresses to a kernel, and CANN maps them elsewhere.
-        (f"{_GPU}.model_states.prompt_embeds", "is_uva_available", lambda: False),
+        (f"{_GPU}.attn_utils", "allocate_kv_cache", allocate_caches),
         (f"{_GPU}.model_runner", "BlockTables", BlockTables),
         (f"{_GPU}.model_runner", "ModelCudaGraphManager", GraphManager),
         (f"{_GPU}.model_runner", "Sampler", Sampler),

@@ -88,6 +88,13 @@ class AscendPlatform(Platform):
             os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
 
     @classmethod
+    def validate_environ(cls, hard_fail: bool) -> None:
+        from ascend_platform.carried_over import variables_hidden
+
+        with variables_hidden():
+            super().validate_environ(hard_fail)
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from ascend_platform.engine_config import fill_defaults
 
@@ -239,7 +246,9 @@ class AscendPlatform(Platform):
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
-        return True
+        from ascend_platform.attention import uses_atb
+
+        return not uses_atb()  # whose layers cannot share memory
 
     # Communication
 

@@ -14,6 +14,7 @@ import ascend_platform.moe.runner  # noqa: F401
 from ascend_platform import patches
 from ascend_platform.engine_config import compiler
 from ascend_platform.steady import SteadyDecode, can_run_steadily
+from ascend_platform.weight_format import tile_weights
 
 
 class AscendRunner(GPUModelRunner):
@@ -32,6 +33,7 @@ class AscendRunner(GPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with patches.building_runner():
             super().load_model(*args, **kwargs)
+        tile_weights(self.model, self.vllm_config)
         if (adapter := compiler()) is not None:
             adapter.prepare(self.get_model())
 

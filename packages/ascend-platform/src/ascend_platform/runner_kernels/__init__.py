@@ -9,12 +9,12 @@ import torch
 from vllm.triton_utils.dispatcher import register_kernels
 
 from ascend_core import Kernel, check_kernels
-from ascend_platform.runner_kernels import batch, gumbel, logits, logprobs, own
+from ascend_platform.runner_kernels import batch, gumbel, images, logits, logprobs, own, thinking
 from ascend_platform.runner_kernels.twin import Twin
 
 KERNELS = [
     value
-    for module in (batch, gumbel, logits, logprobs, own)
+    for module in (batch, gumbel, images, thinking, logits, logprobs, own)
     for value in vars(module).values()
     if isinstance(value, Kernel)
 ]
