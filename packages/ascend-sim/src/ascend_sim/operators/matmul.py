@@ -40,8 +40,8 @@ def restore_weight(weight: Tensor, scale: Tensor, offset: Tensor | None, group: 
     """(weight + offset) * scale, where each row of `scale` serves `group` rows, or all if 0."""
     weight = unpack_int4(weight) if weight.dtype == I32 else weight
     rows = torch.arange(len(weight)) // group if group else ...
-    weight = weight.to(scale.dtype)
-    return (weight if offset is None else weight + offset[rows]) * scale[rows]
+    weight = weight.to(F16 if scale.dtype == F16 else F32)  # The vector unit has no bfloat16.
+    return ((weight if offset is None else weight + offset[rows]) * scale[rows]).to(scale.dtype)
 
 
 def check_plain_or_transposed(call: Call, names: str) -> None:
