@@ -23,7 +23,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as default_attention
 
 import ascend_attn_select as select
-from ascend_attn_select import Structure, snapshots
+from ascend_attn_select import Structure
+from ascend_attn_select.routing import forget_masks
 
 LAYERS = 24
 
@@ -122,7 +123,7 @@ def time_case(case: Case, device: torch.device, passes: int) -> dict[str, float]
     for number in range(passes + passes // 2):
         mask, outs = make_mask(case, rng, device), {}
         for name in rng.sample(list(rivals), len(rivals)):
-            snapshots.forget()
+            forget_masks()
             synchronize()
             began = time.perf_counter()
             outs[name] = rivals[name](mask)

@@ -103,20 +103,18 @@ def pin_choices(all_calls: list[Calls], table: Path) -> None:
 
 
 def added_microseconds(calls: Calls) -> dict[str, float]:
-    """Over the direct call of the same round; rounds are short, as the machine's speed drifts."""
+    """From short, interleaved rounds. The quickest tenth shows the cost without other programs."""
     rounds: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(300):
+    for _ in range(1000):
         for name, call in calls.items():
             began = time.thread_time_ns()
-            for _ in range(50):
+            for _ in range(20):
                 call()
-            rounds[name].append((time.thread_time_ns() - began) / 50e3)
-    direct = rounds.pop("direct")
-    added = {
-        name: median(a - b for a, b in zip(times, direct, strict=True))
-        for name, times in rounds.items()
+            rounds[name].append((time.thread_time_ns() - began) / 20e3)
+    quiet = {name: median(sorted(times)[:100]) for name, times in rounds.items()}
+    return {name: each - quiet["direct"] for name, each in quiet.items()} | {
+        "direct": quiet["direct"]
     }
-    return added | {"direct": median(direct)}
 
 
 def main() -> int:

@@ -7,6 +7,7 @@ import ascend_attn_select
 from ascend_attn_select import selector
 from ascend_attn_select.kernels.triton_spans import attend_spans
 from ascend_attn_select.paged.triton_kernels import attend_pages, merge_splits
+from ascend_attn_select.proof import find_difference
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +19,7 @@ def table_path(tmp_path):
         patch.setenv("ASCEND_ATTN_TABLE", str(tmp_path / "table.json"))
         # The check in a child process takes seconds, and has a test of its own.
         patch.setenv("ASCEND_TRITON_KERNELS", "on")
-        for kernel in (attend_spans, attend_pages, merge_splits):
+        for kernel in (attend_spans, attend_pages, merge_splits, find_difference):
             patch.setattr(kernel, "_usable", {})
         patch.setattr(selector, "_kernels", list(selector._kernels))
         patch.setattr(selector, "_selector", None)

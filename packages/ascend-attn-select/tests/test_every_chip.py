@@ -80,13 +80,11 @@ def random_cases(device, seed, count, dtypes, longest=40):
             tensors.append(tensor if by_token else tensor.contiguous())
         mask, dense = random_mask(rng, batch, heads, q_len, kv_len, dtype)
         on_device = mask.to(device) if isinstance(mask, torch.Tensor) else None
-        form = mask if on_device is None else (mask.shape, mask.dtype)
-        facts = [each.shape for each in tensors] + [each.stride() for each in tensors]
-        problem = describe(*facts, dtype, dtype, dtype, device, form, scale, "BNSD")
+        given = mask if on_device is None else on_device
+        problem = describe(*tensors, given, scale, "BNSD")
         for name, run in bind_all(candidates(problem, kernels_for(device)))[0].items():
             assert_right(run(*tensors, on_device), tensors, dense, scale, (name, problem))
             ran.add(name.partition("/")[0])
-        given = mask if on_device is None else on_device
         out = scaled_dot_product_attention(*tensors, given, scale=scale, enable_gqa=True)
         assert_right(out, tensors, dense, scale, problem)
         if dense is None or dense.dtype == torch.bool:

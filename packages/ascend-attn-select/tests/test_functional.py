@@ -99,6 +99,24 @@ def test_autocast(device, qkv, assert_attention):
     assert_attention(out, *(each.half() for each in tensors))
 
 
+def test_a_known_shape_is_not_mistaken_for_another_kind_of_call(device, qkv):
+    query, key, value = qkv(device)
+    learned = query.clone().requires_grad_()
+    for _ in range(2):
+        with torch.no_grad():
+            assert not attention(learned, key, value).requires_grad
+        assert attention(learned, key, value).requires_grad
+        assert attention(query, key, value).dtype == query.dtype
+        for dtype in (torch.float16, torch.bfloat16):
+            with torch.autocast(device.type, dtype):
+                assert attention(query, key, value).dtype == dtype
+        assert attention(query, key, value[..., :16]).shape[-1] == 16
+        with pytest.raises(ParametersInvalid):
+            attention(query, key, value.bfloat16())
+        with pytest.raises(ParametersInvalid):
+            attention_forward(query, key, [1], head_first=True)
+
+
 def test_vmap_and_meta_tensors_go_to_torch(qkv, assert_attention):
     tensors = qkv()
     assert_attention(torch.vmap(attention)(*(each[None] for each in tensors))[0], *tensors)

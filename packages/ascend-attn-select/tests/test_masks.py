@@ -1,14 +1,15 @@
 """Recognising masks, and never believing an analysis that is out of date."""
 
 import contextlib
-import gc
 import random
 
 import pytest
 import torch
 
-from ascend_attn_select import Structure, analyse_mask, routing, snapshots
+from ascend_attn_select import Structure, analyse_mask, routing
 from ascend_attn_select import scaled_dot_product_attention as attention
+from ascend_attn_select.analysis import Analysis
+from ascend_attn_select.proof import find_difference
 from ascend_attn_select.table import Entry
 
 KNOWN = {
@@ -33,15 +34,18 @@ def analyses(monkeypatch):
     monkeypatch.setattr("ascend_attn_select.plans.Plan.decide", lambda *arguments: True)
 
     def analyse(mask):
-        made.append(analyse_mask(mask))
-        return made[-1]
+        analysis = Analysis(mask)
+        made.append(analysis.structure)
+        return analysis
 
-    monkeypatch.setattr(snapshots, "analyse_mask", analyse)
+    monkeypatch.setattr(routing, "Analysis", analyse)
     return made
 
 
 @pytest.mark.parametrize("name", KNOWN)
-def test_known_masks_are_recognised(device, name):
+@pytest.mark.parametrize("small", [0, 2**20])  # proved on the device, and on the host
+def test_known_masks_are_recognised(device, monkeypatch, name, small):
+    monkeypatch.setattr("ascend_attn_select.analysis._SMALL_BYTES", small)
     expected = KNOWN[name].fitted(2, 40, 40)
     mask = KNOWN[name].to_mask(40, 40).expand(2, 3, 40, 40)
     additive = torch.zeros(mask.shape).masked_fill(~mask, -torch.inf)
@@ -95,7 +99,7 @@ def test_two_masks_may_alternate(device, qkv, assert_attention, analyses):
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
-@pytest.mark.parametrize("length", [24, 1040])  # compared on the host, and on the device
+@pytest.mark.parametrize("length", [24, 520])  # compared on the host, and on the device
 def test_a_change_in_place_is_seen(device, qkv, assert_attention, analyses, mode, length):
     with mode():
         tensors = qkv(device, batch=1, heads=1, kv_heads=1, q_len=length, kv_len=length, size=16)
@@ -124,10 +128,20 @@ def test_analyses_that_never_pay_stop(qkv, analyses):
     assert 0 < len(analyses) <= 5
 
 
-def test_a_large_snapshot_goes_with_its_mask():
-    mask = torch.ones(1100, 1100, dtype=torch.bool)
-    snapshots.take(mask)
-    assert snapshots._local.recent
-    del mask
-    gc.collect()
-    assert not snapshots._local.recent
+@pytest.mark.parametrize("triton", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.bfloat16])
+def test_a_proof_sees_any_one_cell(accelerator, monkeypatch, triton, dtype):
+    monkeypatch.setattr("ascend_attn_select.analysis._SMALL_BYTES", 0)
+    monkeypatch.setattr(find_difference, "usable", lambda device: triton)
+    right = KNOWN["causal, left padded"].to_mask(40, 40).repeat(1, 2, 1, 1)
+
+    def stored(mask):
+        mask = mask if dtype == torch.bool else mask.float().log().to(dtype)
+        return mask.mT.contiguous().to(accelerator).mT
+
+    analysis, rng = Analysis(stored(right)), random.Random(0)
+    for cell in [0, right.numel() - 1, *rng.sample(range(right.numel()), 4)]:
+        changed = right.clone()
+        changed.view(-1)[cell] ^= True
+        assert analysis.if_equal(stored(changed), lambda: "same") is None
+        assert analysis.if_equal(stored(right), lambda: "same") == "same"

@@ -6,9 +6,15 @@ import torch
 from ascend_attn_select.conformance import check_kernel
 from ascend_attn_select.kernels import triton_spans
 from ascend_attn_select.paged import triton_kernels
+from ascend_attn_select.proof import find_difference
 from ascend_core.isolation import find_fault
 
-KERNELS = (triton_kernels.attend_pages, triton_kernels.merge_splits, triton_spans.attend_spans)
+KERNELS = (
+    triton_kernels.attend_pages,
+    triton_kernels.merge_splits,
+    triton_spans.attend_spans,
+    find_difference,
+)
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.source.__name__)
@@ -50,9 +56,11 @@ def test_paged_decode_compiles_for_ascend(chip, heads, kv_heads, size, queries, 
         check(triton_kernels.merge_splits.jit, *launch.args, chips=[chip], **launch.kwargs)
 
 
-@pytest.mark.parametrize(("chip", "sample"), [("a2", 0), ("a3", 1), ("a5", 0)])
-def test_structured_attention_compiles_for_ascend(chip, sample):
+@pytest.mark.parametrize(
+    ("kernel", "sample"),
+    [(triton_spans.attend_spans, 0), (find_difference, 0), (find_difference, -1)],
+)
+def test_the_mask_kernels_compile_for_ascend(kernel, sample):
     check = pytest.importorskip("ascend_sim.triton_check").check
-    kernel = triton_spans.attend_spans
     launch = list(kernel.samples())[sample]
-    check(kernel.jit, *launch.args, chips=[chip], **launch.kwargs)
+    check(kernel.jit, *launch.args, chips=["a2"], **launch.kwargs)

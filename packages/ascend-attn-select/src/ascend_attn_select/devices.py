@@ -1,8 +1,8 @@
 """Graph capture, and small device tensors that are made once and are safe to capture."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 DEVICE_TYPES = ("cpu", "cuda", "npu")
 _KEPT_BYTES = 64 << 20
-_KEPT_COUNT = 1024
+_KEPT_COUNT = 256
 
 
 @cache
@@ -25,6 +25,13 @@ def capture_test(device_type: str) -> Callable[[], bool]:
 
 def synchronize(device: torch.device) -> None:
     torch.get_device_module(device).synchronize(device)
+
+
+def launching_on(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, wherever the tensors are."""
+    if device.index == torch._C._accelerator_getDeviceIndex():
+        return nullcontext()
+    return torch.accelerator.device_index(device.index)
 
 
 def upload(values: Sequence[int], device: torch.device) -> Tensor:
@@ -42,7 +49,6 @@ class Constant:
         self._make = make
         self._capturing = capture_test(device.type)
         self._value: Any = None
-        self._bytes = 0
 
     def __call__(self) -> Any:
         value = self._value
@@ -53,28 +59,29 @@ class Constant:
             _captured[id(value)] = value
         elif value is None:
             value = self._value = self._make()
-            self._bytes = sum(each.nbytes for each in tree_leaves(value))
             # Other streams may be about to read this one, or still reading those that go.
             synchronize(self._device)
             with _lock:
-                _made.append(self)
-                excess = sum(each._bytes for each in _made) - _KEPT_BYTES
-                while len(_made) > _KEPT_COUNT or (len(_made) > 2 and excess > 0):
-                    oldest = _made.popleft()
-                    oldest._value = None
-                    excess -= oldest._bytes
+                _made[self] = sum(each.nbytes for each in tree_leaves(value))
+                while len(_made) > _KEPT_COUNT or (
+                    len(_made) > 2 and sum(_made.values()) > _KEPT_BYTES
+                ):
+                    next(iter(_made))._release()
         return value
+
+    def _release(self) -> None:
+        self._value = None
+        del _made[self]
 
 
 def release_large_constants() -> None:
     """After timing, the masks that only the losers read would otherwise stay."""
     with _lock:
-        for each in [each for each in _made if each._bytes > _KEPT_BYTES // 8]:
+        for each in [each for each, size in _made.items() if size > _KEPT_BYTES // 8]:
             synchronize(each._device)
-            each._value = None
-            _made.remove(each)
+            each._release()
 
 
 _lock = threading.Lock()
-_made: deque[Constant] = deque()
+_made: dict[Constant, int] = {}  # with their sizes, oldest first
 _captured: dict[int, Any] = {}  # a graph holds their addresses for as long as it lives

@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_compiling
 
-from ascend_attn_select.dispatch import Mask, dispatch
+from ascend_attn_select.dispatch import Mask, dispatch, run_if_known
 from ascend_attn_select.errors import ParametersInvalid
 from ascend_attn_select.kernels.pytorch import torch_attention
 from ascend_attn_select.layouts import (
@@ -32,44 +32,23 @@ def attend(
     policy: str,
 ) -> Tensor:
     """`policy` is "" for the process's settings, a mode, or a candidate's name."""
-    if (
-        not is_compiling()
-        and type(query) is type(key) is type(value) is Tensor
-        and (mask is None or type(mask) is Structure or type(mask) is Tensor)
-        and not (is_grad_enabled() and _needs_gradients(query, key, value, mask))
-        and not (_is_any_autocast_enabled() or _are_functorch_transforms_active())
-    ):
-        return dispatch(query, key, value, mask, scale, layout, policy)
-    return _attend_with_care(query, key, value, mask, scale, layout, policy)
-
-
-def _needs_gradients(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> bool:
-    learned_mask = getattr(mask, "requires_grad", False)
-    return query.requires_grad or key.requires_grad or value.requires_grad or learned_mask
-
-
-def _attend_with_care(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Mask,
-    scale: float | None,
-    layout: str,
-    policy: str,
-) -> Tensor:
-    if not (mask is None or isinstance(mask, (Tensor, Structure))):
+    if not is_compiling():
+        out = run_if_known(query, key, value, mask, scale, layout, policy)
+        if out is not None:
+            return out
+    if not (mask is None or isinstance(mask, Tensor | Structure)):
         raise ParametersInvalid(f"The mask must be a tensor or a Structure, not {type(mask)}")
     tensors = [query, key, value, *([mask] if isinstance(mask, Tensor) else [])]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise ParametersInvalid(f"Query, key and value must be tensors, not {type(tensor)}")
     if (
-        (is_grad_enabled() and _needs_gradients(query, key, value, mask))
+        (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
         or any(type(each) not in (Tensor, torch.nn.Parameter) for each in tensors)
         or _are_functorch_transforms_active()
     ):
         return by_torch(query, key, value, mask, 0.0, scale, layout)
-    if torch.is_autocast_enabled(query.device.type):
+    if not query.is_meta and torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         cast = [x.to(dtype) if x.is_floating_point() and x.itemsize < 8 else x for x in tensors]
         query, key, value, mask = (*cast, mask)[:4]

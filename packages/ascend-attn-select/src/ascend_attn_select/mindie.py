@@ -13,8 +13,6 @@ from ascend_attn_select.errors import ParametersInvalid
 from ascend_attn_select.plans import REFERENCE
 from ascend_attn_select.selector import MODES, selector
 
-_NUMBERS = (float, int)
-
 
 def attention_forward(
     query: Tensor,
@@ -54,8 +52,6 @@ def attention_forward(
         raise ParametersInvalid(f"opt_mode is {opt_mode!r}; use runtime, static or manual")
     if kwargs:
         _warn(f"attention_forward ignores the unknown arguments {', '.join(kwargs)}.")
-    if scale is not None and not isinstance(scale, _NUMBERS):
-        raise ParametersInvalid(f"scale must be a number, not {type(scale)}")
     if (
         attn_mask is not None
         and isinstance(attn_mask, Tensor)

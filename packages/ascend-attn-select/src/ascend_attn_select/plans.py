@@ -81,9 +81,6 @@ class Plan:
         return run(query, key, value, mask)
 
     def _first_call(self, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
-        for tensor in (key, value, mask):
-            if isinstance(tensor, Tensor) and tensor.device != query.device:
-                raise ParametersInvalid(f"The query is on {query.device}, but not {tensor.device}")
         lasting = self.decide(query, key, value, mask)
         for name, run in self._choices():
             run = self._spared_planning(name, run)

@@ -33,11 +33,10 @@ def reference(
         mask_of = _mask_rows(p, mask)
         key, value = key.to(wide).mT, value.to(wide)
         at_once = max(1, _SCORES // (p.batch * p.heads * p.kv_len))
-        with torch._C._DisableAutocast():
-            for start in range(0, len(rows), at_once):
-                some = rows[start : start + at_once]
-                part = query.index_select(2, some).to(wide) * p.scale
-                out[:, :, start : start + at_once] = attend_rows(part, key, value, mask_of(some))
+        for start in range(0, len(rows), at_once):
+            some = rows[start : start + at_once]
+            part = query.index_select(2, some).to(wide) * p.scale
+            out[:, :, start : start + at_once] = attend_rows(part, key, value, mask_of(some))
     return convert(out, "BNSD", p.layout, p.batch, 0)
 
 

@@ -1,5 +1,6 @@
 """Shapes written as text, and the calls that they stand for."""
 
+import math
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ascend_attn_select import snapshots
 from ascend_attn_select.candidates import bind_all
 from ascend_attn_select.dispatch import describe, dispatch
 from ascend_attn_select.errors import ParametersInvalid
@@ -15,7 +15,7 @@ from ascend_attn_select.layouts import allocate
 from ascend_attn_select.paged import DecodeShape, choose_decode
 from ascend_attn_select.plans import plan_for
 from ascend_attn_select.probe import noise
-from ascend_attn_select.routing import route_key
+from ascend_attn_select.routing import forget_masks, route_key
 from ascend_attn_select.selector import selector
 from ascend_attn_select.structure import Structure
 
@@ -116,17 +116,17 @@ def run_shape(s: Shape, device: torch.device) -> dict[str, dict[str, str]]:
         for shape, stored in [((s.batch, s.heads, s.q, s.size), order)]
         + 2 * [((s.batch, s.kv_heads, s.kv, s.size), kv_order)]
     ]
-    facts: list[Any] = [each.shape for each in tensors] + [each.stride() for each in tensors]
-    problem_with = partial(describe, *facts, dtype, dtype, dtype, device, scale=None, layout=layout)
+    problem_with = partial(describe, *tensors, scale=None, layout=layout)
     structured = problem_with(_structure(s))
     problems = [structured]
     mask: Any = structured.structure
     if s.tensor:
         mask = structured.structure.to_mask(s.q, s.kv, device)
         mask = mask.expand(s.batch, -1, -1, -1)
-        problems.insert(0, problem_with((mask.shape, mask.dtype)))
-        selector().accounts.clear()
-        snapshots.forget()
+        problems.insert(0, problem_with(mask))
+        if account := selector().accounts.get((device, problems[0].key)):
+            account.credit = math.inf  # several shapes of one bucket must not run it dry
+        forget_masks()
     dispatch(*tensors, mask, None, layout, "runtime")
     keys = {p.key: bind_all(plan_for(p, "runtime").offered)[1] for p in problems}
     return keys | ({route_key(*problems): {}} if s.tensor else {})

@@ -81,6 +81,12 @@ class Structure:
         """Whether the sequences differ."""
         return self.offsets is not None or (self.keys is not None and len(self.keys) > 1)
 
+    def edges(self, kv_len: int) -> list[list[int]]:
+        """Starts and stops of the key spans, as many for each sequence."""
+        keys = self.keys or (((0, kv_len),),)
+        most = max(1, *map(len, keys))
+        return [[*chain(*spans), *[0, 0] * (most - len(spans))] for spans in keys]
+
     def fitted(self, batch: int, q_len: int, kv_len: int) -> "Structure":
         """Checked against a shape, and without the limits that hide nothing there."""
         if self.offsets is not None:
@@ -88,22 +94,25 @@ class Structure:
         keys, first, last = self.keys or (((0, kv_len),),), self.first, self.last
         if self.keys is not None and len(self.keys) not in (1, batch):
             raise ParametersInvalid(f"The mask has {len(self.keys)} sequences, the batch {batch}")
-        for spans in set(keys):
-            if not _ascending([0, *chain(*spans), kv_len]):
-                raise ParametersInvalid(f"Key spans {spans} must ascend within 0 to {kv_len}")
-            if self.banded and len(spans) > 1:
-                raise ParametersInvalid("A causal or windowed mask takes one span per sequence")
-        low = 0 if first is None else first
-        high = kv_len if last is None else q_len + last
-        keys = tuple(
-            tuple((max(a, low), min(b, high)) for a, b in spans if max(a, low) < min(b, high))
-            for spans in keys
-        )
+        low = 0 if first is None else max(first, 0)
+        high = kv_len if last is None else min(q_len + last, kv_len)
+        keys = tuple([self._clipped(spans, low, high, kv_len) for spans in keys])
         if len(set(keys)) == 1:
             keys = keys[:1]
         edges = [edge for spans in keys for span in spans for edge in span] or [0]
         first, last = _binding(first, last, q_len, min(edges), max(edges))
         return Structure(None if keys == (((0, kv_len),),) else keys, first, last)
+
+    def _clipped(
+        self, spans: tuple[Span, ...], low: int, high: int, kv_len: int
+    ) -> tuple[Span, ...]:
+        if len(spans) == 1 and low <= spans[0][0] < spans[0][1] <= high:
+            return spans
+        if not _ascending([0, *chain(*spans), kv_len]):
+            raise ParametersInvalid(f"Key spans {spans} must ascend within 0 to {kv_len}")
+        if self.banded and len(spans) > 1:
+            raise ParametersInvalid("A causal or windowed mask takes one span per sequence")
+        return tuple((max(a, low), min(b, high)) for a, b in spans if max(a, low) < min(b, high))
 
     def _fitted_packed(self, batch: int, q_len: int, kv_len: int) -> "Structure":
         assert self.offsets is not None
@@ -123,8 +132,11 @@ class Structure:
 
     def pieces(self, batch: int, q_len: int, kv_len: int) -> list[Piece]:
         """The work that is left when hidden keys and empty rows are cut away."""
+        blocks = self._blocks(batch, q_len, kv_len)
+        if not self.banded and self.offsets is None:
+            return [block for block in blocks if block.keys]
         found = []
-        for sequences, (top, bottom), spans, first, last in self._blocks(batch, q_len, kv_len):
+        for sequences, (top, bottom), spans, first, last in blocks:
             if not spans or (first is not None and last is not None and first > last):
                 continue
             start, stop = spans[0][0], spans[-1][1]
@@ -156,9 +168,7 @@ class Structure:
         column = torch.arange(kv_len, dtype=torch.int32, device=device)
         real = None
         if self.keys is not None:
-            most = max(1, *map(len, self.keys))
-            padded = [(*spans, *[(0, 0)] * (most - len(spans))) for spans in self.keys]
-            edges = upload([*chain(*chain(*padded))], device).view(-1, 1, most, 2, 1)
+            edges = upload([*chain(*self.edges(kv_len))], device).view(len(self.keys), 1, -1, 2, 1)
             real = ((column >= edges[..., 0, :]) & (column < edges[..., 1, :])).any(2, keepdim=True)
         if self.offsets is not None:
             row_edges, key_edges = (upload(each, device) for each in self.offsets)

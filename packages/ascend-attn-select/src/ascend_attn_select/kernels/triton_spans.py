@@ -12,7 +12,7 @@ from itertools import chain, pairwise
 import torch
 from torch import Tensor
 
-from ascend_attn_select.devices import Constant, upload
+from ascend_attn_select.devices import Constant, launching_on, upload
 from ascend_attn_select.errors import require
 from ascend_attn_select.kernels.base import Kernel
 from ascend_attn_select.problem import Problem, Run, bucket
@@ -34,16 +34,13 @@ def _table(p: Problem) -> list[list[int]]:
             [0, *rows, first + keys[1] - rows[1], last + keys[1] - rows[1], *keys]
             for rows, keys in zip(*map(pairwise, s.offsets), strict=True)
         ]
-    keys = s.keys or (((0, p.kv_len),),)
-    most = max(1, *map(len, keys))
-    return [
-        [batch, 0, p.q_len, first, last, *chain(*spans), *[0, 0] * (most - len(spans))]
-        for batch, spans in enumerate(keys * (p.batch // len(keys)))
-    ]
+    edges = s.edges(p.kv_len)
+    edges *= p.batch // len(edges)
+    return [[batch, 0, p.q_len, first, last, *each] for batch, each in enumerate(edges)]
 
 
-def geometry(
-    table: list[list[int]], heads: int, kv_heads: int, size: int, on_gpu: bool
+def _geometry(
+    table: list[list[int]], heads: int, kv_heads: int, size: int
 ) -> tuple[tuple[int, ...], dict[str, int]]:
     """The grid and the compile-time arguments."""
     width, group = max(16, bucket(size)), heads // kv_heads
@@ -51,8 +48,6 @@ def geometry(
     sizes = {"GROUP": group, "SIZE": size, "WIDTH": width, "SPANS": len(table[0]) // 2 - 2}
     if rows <= 16:
         sizes |= {"ROWS": 16, "TILE": 128 if width <= 128 else 64}
-    elif on_gpu and width <= 128:
-        sizes |= {"ROWS": 128, "TILE": 64, "num_warps": 8}
     else:
         sizes |= {"ROWS": 64 if width <= 128 else 32, "TILE": 64}
     return (-(-rows // sizes["ROWS"]), kv_heads, len(table)), sizes
@@ -70,7 +65,7 @@ def _bind(p: Problem) -> Run:
     require(p.head_size == p.value_size <= 256, "head sizes must be equal, and 256 at most")
     require(p.scale > 0, "the scale must be positive")
     table = _table(p)
-    grid, sizes = geometry(table, p.heads, p.kv_heads, p.head_size, p.device.type == "cuda")
+    grid, sizes = _geometry(table, p.heads, p.kv_heads, p.head_size)
     programs = torch.Size(grid).numel() if p.device.type == "npu" else max(grid[1:])
     require(programs <= _MAX_PROGRAMS, f"it would need over {_MAX_PROGRAMS} programs")
     require(attend_spans.usable(p.device), "Triton is not available, or it failed its check")
@@ -80,8 +75,7 @@ def _bind(p: Problem) -> Run:
     def run(query: Tensor, key: Tensor, value: Tensor, _: None) -> Tensor:
         out = torch.empty_like(query)
         tensors = (query, key, value, out)
-        # Triton launches on the current device, wherever the tensors are.
-        with torch.accelerator.device_index(p.device.index):
+        with launching_on(p.device):
             launch(*tensors, on_device(), scale, *_strides(*tensors), **sizes)
         return out
 
@@ -120,7 +114,7 @@ def _samples() -> Iterator[Launch]:
         query = torch.randn(2, table[0][2], 4, 128).to(dtype).transpose(1, 2)
         key, value = torch.randn(2, 2, 2, 200, 128).to(dtype)
         tensors = (query, key, value, torch.zeros_like(query))
-        grid, sizes = geometry(table, 4, 2, 128, on_gpu=False)
+        grid, sizes = _geometry(table, 4, 2, 128)
         numbers = torch.tensor(table, dtype=torch.int32)
         yield Launch(grid, (*tensors, numbers, 0.09, *_strides(*tensors)), sizes)
 
