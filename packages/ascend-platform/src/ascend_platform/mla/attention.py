@@ -109,7 +109,7 @@ class LatentAttention(nn.Module, AttentionLayerBase):
             "atten_mask": step.mask,
             "sparse_mode": 3,
             "actual_seq_qlen": run.query_ends,
-            "actual_seq_kvlen": run.lengths.values,
+            "actual_seq_kvlen": run.lengths.argument(),
             "block_table": run.block_table,
             "block_size": latents.shape[1],
             "num_query_heads": padded,

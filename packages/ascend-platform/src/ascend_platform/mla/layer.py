@@ -85,8 +85,8 @@ class AscendMLA(MultiHeadLatentAttentionWrapper):
             raise ValueError(
                 f"This chip ({chip.name}) has no operator for MLA; use an A2 or later."
             )
-        if config.cache_config.cache_dtype != "auto":
-            raise ValueError("MLA on Ascend keeps a 16-bit cache; leave --kv-cache-dtype out.")
+        if config.cache_config.cache_dtype not in ("auto", str(config.model_config.dtype)[6:]):
+            raise ValueError("MLA caches in the model's own type; leave --kv-cache-dtype out.")
         if config.model_config.dtype == torch.float32:
             raise ValueError("MLA on Ascend needs --dtype bfloat16 or float16.")
         if config.lora_config:

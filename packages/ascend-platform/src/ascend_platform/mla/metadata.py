@@ -10,7 +10,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from ascend_platform.attention.backend import PagedBackend
 from ascend_platform.attention.metadata import PagedBuilder, PagedMetadata, Plan
-from ascend_platform.graphs import HostLengths
+from ascend_platform.graphs import HostLengths, int_list
 
 # Expanding a key costs as much arithmetic as attending to its latent with this many queries.
 _LONG_QUERY = 170
@@ -50,7 +50,8 @@ class LatentBuilder(PagedBuilder):
         step = LatentMetadata(**vars(super()._metadata(common)))
         ends = step.query_ends
         if common.max_query_len < _LONG_QUERY or not self.layer.can_expand:
-            step.runs.append(Absorbed(slice(0, ends[-1]), ends, step.lengths, step.block_table))
+            everything = slice(0, ends[-1]), int_list(ends), step.lengths, step.block_table
+            step.runs.append(Absorbed(*everything))
             return step
         long = [end - start >= _LONG_QUERY for start, end in pairwise([0, *ends])]
         first = keys = 0
@@ -73,7 +74,9 @@ class LatentBuilder(PagedBuilder):
         ends = [end - start for end in step.query_ends[first:last]]
         lengths, table = step.lengths.values[first:last], step.block_table[first:last]
         if not long:
-            return [Absorbed(tokens, ends, HostLengths(lengths), table)]
+            own = HostLengths()
+            own.values = lengths
+            return [Absorbed(tokens, int_list(ends), own, table)]
         size = self.kv_cache_spec.block_size
         offsets = torch.arange(size, dtype=table.dtype, device=table.device)
         slots = offsets.add(table[:, : -(-max(lengths) // size), None], alpha=size).flatten(1)
