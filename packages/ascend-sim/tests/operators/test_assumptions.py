@@ -125,13 +125,6 @@ def test_weight_only_products_refuse_nz_weights(ops, nz):
         ops.npu_weight_quant_batchmatmul(x, nz(weight), x[0])
 
 
-def test_aten_gelu_is_always_the_tanh_form(npu):
-    x = torch.tensor([-2.7] * 32)
-    assert (
-        functional.gelu(x.to(npu)).cpu() - functional.gelu(x, approximate="tanh")
-    ).abs().max() < 1e-5
-
-
 def test_float64_products_are_refused(npu):
     x = torch.ones(4, 4, dtype=torch.float64).to(npu)
     with pytest.raises(RuntimeError):

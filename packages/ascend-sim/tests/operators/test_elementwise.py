@@ -118,3 +118,11 @@ def test_cache_write_touches_only_its_slots(ops, npu, mode):
     assert not torch.stack(caches).cpu().any()
     torch_npu.npu_scatter_pa_kv_cache(*arguments, cache_mode=mode)
     assert torch.equal(torch.stack(caches).cpu(), expected)
+
+
+@pytest.mark.simulator_only  # A5 heeds the argument.
+def test_aten_gelu_is_always_the_tanh_form(npu):
+    x = torch.tensor([-2.7] * 32)
+    assert (
+        functional.gelu(x.to(npu)).cpu() - functional.gelu(x, approximate="tanh")
+    ).abs().max() < 1e-5

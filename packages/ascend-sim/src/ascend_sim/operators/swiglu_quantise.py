@@ -119,7 +119,7 @@ def dequant_swiglu_quant(
             gate, linear = gate.clamp(max=clamp_limit), linear.clamp(-clamp_limit, clamp_limit)
             y = gate * (glu_alpha * gate).sigmoid() * (linear + glu_bias)
         smooth = _by_row(quant_scale, groups, group)
-        if quant_mode == 0:
+        if quant_mode == 0 and smooth is not None:
             return pad_undefined(
                 to_int8(y / smooth, _by_row(quant_offset, groups, group)), rows
             ), None
