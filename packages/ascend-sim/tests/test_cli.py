@@ -13,7 +13,7 @@ from ascend_sim import settings
 
 COMMAND = str(Path(sys.executable).with_name("ascend-sim"))
 WORK = """
-import multiprocessing, torch
+import ctypes, multiprocessing, pathlib, torch
 
 def work():
     x, graph = torch.ones(4).pin_memory().to("npu", non_blocking=True), torch.npu.NPUGraph()
@@ -21,6 +21,8 @@ def work():
         x.neg_()
     graph.replay()
     graph.replay()
+    ctypes.CDLL("libopapi.so", ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(pathlib.Path(__file__).with_name("vendor.so")).launch()
     print(torch.npu.get_device_name(), x.exp().to("cpu", non_blocking=True).tolist(), flush=True)
 
 if __name__ == "__main__":
@@ -29,6 +31,10 @@ if __name__ == "__main__":
         child.start()
         child.join()
     raise SystemExit(7)
+"""
+VENDOR = """
+int aclnnOwn(void *workspace, long size, void *executor, void *stream);
+int launch(void) { return aclnnOwn(0, 0, 0, 0); }
 """
 
 
@@ -43,7 +49,12 @@ def timed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("timed")
     (folder / "work.py").write_text(WORK)
     files = ["--report", folder / "report.json", "--trace", folder / "trace.json"]
-    done = outside(COMMAND, "--chip", "A5", "--timing", *files, "python", folder / "work.py")
+    link = ["-shared", "-fPIC"]
+    subprocess.run(
+        ["cc", "-xc", "-", *link, "-o", folder / "vendor.so"], input=VENDOR, text=True, check=True
+    )
+    options = ["--chip", "A5", "--timing", "--library", folder / "vendor.so", *files]
+    done = outside(COMMAND, *options, "python", folder / "work.py")
     return done, *(json.loads(file.read_text()) for file in files[1::2])
 
 
@@ -56,7 +67,7 @@ def test_children_are_simulated_and_it_is_said_once(timed):
 
 def test_the_report_adds_up_every_process(timed):
     _, report, _ = timed
-    assert report["launches"] == {"aclnnExp": 2}
+    assert report["launches"] == {"aclnnExp": 2, "aclnnOwn": 2}
     assert report["copied_bytes"] == {"host_to_device": 32, "device_to_host": 32}
     assert (report["replays"], report["replayed"]) == (4, {"aclnnNeg": 4})
     assert [graph["contents"] for graph in report["graphs"]] == [{"aclnnNeg": 1}] * 2

@@ -38,6 +38,7 @@ class Operator:
         arguments = schema.arguments
         self.names = [argument.name for argument in arguments]
         self.written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
+        self.single = len(schema.returns) == 1
         self.fresh = [index for index, r in enumerate(schema.returns) if not r.alias_info]
         self.tensors = [
             index
@@ -92,7 +93,7 @@ class Operator:
 
     def outputs(self, result: Any) -> list[Any]:
         """The results that are not also arguments."""
-        if len(self.schema.returns) == 1:
+        if self.single:
             return [result] if self.fresh else []
         return [result[index] for index in self.fresh]
 
@@ -126,14 +127,14 @@ class Aten(Operator):
         if self.random:
             compute = _seeded(Draw(compute, views, options))
 
-        if not targets:
-            return Task(self.name, lambda: compute(*views, **options), reads, writes, sparse)
+        outputs = self.outputs
 
         def run() -> None:
-            for target, value in zip(
-                targets, self.outputs(compute(*views, **options)), strict=True
-            ):
-                _store(target, value)
+            result = compute(*views, **options)
+            if type(result) is Tensor and targets and result.shape == targets[0].shape:
+                targets[0].copy_(result)
+            else:
+                _store(targets, outputs(result))
 
         task = Task(self.name, run, reads, writes, sparse)
         # Streaming weights empties the CPU's caches, so the launches run faster all together.

@@ -84,7 +84,8 @@ def _allocation_source(module: GraphModule) -> str:
         if str(value := node.meta.get("val")).isidentifier() and isinstance(value, torch.SymInt):
             lines.append(f"    {value} = args[{index}]")
     results = []
-    for output in module.graph.output_node().args[0]:
+    outputs: Any = module.graph.output_node().args[0]
+    for output in outputs:
         value = output.meta.get("val") if isinstance(output, torch.fx.Node) else output
         if isinstance(value, torch.Tensor):
             value = f"torch.empty({list(value.shape)}, dtype={value.dtype}, device='npu')"

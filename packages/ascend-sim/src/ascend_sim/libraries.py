@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ascend_sim import elf, hccl, shim
 from ascend_sim.errors import SimulationError
@@ -76,7 +77,7 @@ def _exports(clients: Iterable[Path]) -> dict[str, int]:
         wanted.update(name.decode() for name in _LOOKED_UP.findall(elf.read_constants(client)))
     kernels = {name.removesuffix(_WORKSPACE) for name in wanted if name.endswith(_WORKSPACE)}
     kernels |= {n for n in wanted if n.startswith("aclnn") and "WorkspaceSize" not in n}
-    pool = (ctypes.c_void_p * _POOL_SIZE).in_dll(shim.library, "sim_kernels")
+    pool: Any = (ctypes.c_void_p * _POOL_SIZE).in_dll(shim.library, "sim_kernels")
     for name in sorted(kernels - own):
         atb = name.startswith("Atb")
         exports[name] = _c("sim_atb_launch") if atb else pool[shim.slot(name)]

@@ -65,7 +65,7 @@ def _beneath_torch_npu(module: ModuleType, settings: Settings) -> Iterator[None]
 
     def none_the_first_time(*args: bool) -> torch.device:
         # torch_npu refuses a CUDA build of torch, even on a machine with no GPU.
-        torch._C._get_accelerator = accelerator  # type: ignore[assignment]
+        torch._C._get_accelerator = accelerator
         return torch.device("cpu")
 
     torch._C._get_accelerator = none_the_first_time  # type: ignore[assignment]

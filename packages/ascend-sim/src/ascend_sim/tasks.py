@@ -22,7 +22,7 @@ class Task:
     """`sparse` operands are those of which the task touches only some elements, by index."""
 
     __slots__ = (
-        *("code", "collective", "late", "line", "name"),
+        *("code", "collective", "late", "offset", "name"),
         *("reads", "run", "sparse", "unmappings", "writes"),
     )
 
@@ -42,7 +42,7 @@ class Task:
         for operand in (*reads, *writes):
             if operand.kind > Memory.DEVICE:
                 self.late = True
-        self._note_caller()
+        self._note_caller(2)
 
     def again(self) -> "Task":
         """The same work, launched from here."""
@@ -50,17 +50,18 @@ class Task:
         task.name, task.run, task.collective = self.name, self.run, self.collective
         task.reads, task.writes, task.sparse = self.reads, self.writes, self.sparse
         task.unmappings, task.late = self.unmappings, self.late
-        task._note_caller()
+        task._note_caller(3)
         return task
 
-    def _note_caller(self) -> None:
-        frame = sys._getframe(2)
+    def _note_caller(self, depth: int) -> None:
+        frame = sys._getframe(depth)
         while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
             frame = frame.f_back
-        self.code, self.line = frame.f_code, frame.f_lineno
+        self.code, self.offset = frame.f_code, frame.f_lasti
 
     def __str__(self) -> str:
-        return f"{self.name} (launched at {self.code.co_filename}:{self.line})"
+        line = next(line for _, end, line in self.code.co_lines() if self.offset < end)
+        return f"{self.name} (launched at {self.code.co_filename}:{line})"
 
     def execute(self) -> None:
         if self.unmappings != shim.state.unmappings:
