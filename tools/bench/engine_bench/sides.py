@@ -54,6 +54,7 @@ class Side:
                 devices=engine.ranks,
                 memory="64GiB",
                 timing=True,
+                graph_streams=1 << 16,  # The peer's graphs for two ranks exceed the default.
                 libraries=self.libraries,
             )
         path = [*filter(None, [inherited.get("PYTHONPATH")]), str(modules)]
@@ -66,6 +67,7 @@ class Side:
             "PYTHONHASHSEED": "0",
             "OMP_NUM_THREADS": "1",
             "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(engine.served)),
+            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # The peer's workers cannot be forked.
             "VLLM_SERVER_DEV_MODE": str(int(engine.served)),  # lets HTTP reach the probe
             **self.variables,
         }
