@@ -1,10 +1,12 @@
 """vLLM's worker, on an NPU."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
 
 import torch
 import torch_npu
 from vllm import envs
+from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
@@ -15,8 +17,10 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.utils import request_memory
 
 from ascend_platform import runner_kernels
+from ascend_platform.affinity import near_npu
 from ascend_platform.platform import require_npu
 from ascend_platform.runner import AscendRunner
+from ascend_platform.sleep import Sleeper
 from ascend_uva_buffer import default_mode
 
 logger = init_logger(__name__)
@@ -25,18 +29,31 @@ _MAX_PLANE_ELEMENTS = 2**31 - 1  # the attention operator indexes a cache tensor
 
 
 class AscendWorker(Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._sleeper = Sleeper()
+        self._until_shutdown = ExitStack()
+
+    @property
+    def sleep_mode_backend(self) -> SleepModeBackend:
+        return self._sleeper
+
     def _validate_triton(self) -> None:
         """Each Triton kernel of the runner has a torch twin."""
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
-        return nullcontext()
+        return self._sleeper.holding(tag) if self.model_config.enable_sleep_mode else nullcontext()
 
     def _make_model_runner(self) -> AscendRunner:
         return AscendRunner(self.vllm_config, self.device)
 
     def init_device(self) -> None:
         self.device = self._claim_device()
+        listed = current_platform.device_id_to_physical_device_id(self.local_rank)
+        self._until_shutdown.enter_context(near_npu(self.vllm_config, listed))
         current_platform.check_if_supports_dtype(self.model_config.dtype)
+        if self.model_config.enable_sleep_mode:
+            self._sleeper.check_driver(self.device)
         # With JIT on, CANN would compile an operator for each new shape while serving.
         torch_npu.npu.set_compile_mode(jit_compile=False)
         runner_kernels.install(self.device)
@@ -79,3 +96,24 @@ class AscendWorker(Worker):
         layers = self.model_runner.get_kv_cache_layer_configs().values()
         addressable = sum(2 * _MAX_PLANE_ELEMENTS * layer.spec.dtype.itemsize for layer in layers)
         return min(available, addressable) if layers else available
+
+    def add_lora(self, lora_request: Any) -> bool:
+        self._interrupt_steady_decode()
+        return super().add_lora(lora_request)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        self._interrupt_steady_decode()
+        return super().remove_lora(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        self._interrupt_steady_decode()
+        return super().pin_lora(lora_id)
+
+    def _interrupt_steady_decode(self) -> None:
+        """An adapter in use may lose its slot, so the next step must set the batch's again."""
+        if (steady := self.model_runner.steady) is not None:
+            steady.req_ids = None
+
+    def shutdown(self) -> None:
+        with self._until_shutdown:
+            super().shutdown()

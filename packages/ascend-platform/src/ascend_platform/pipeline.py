@@ -1,0 +1,25 @@
+"""vLLM's relay of sampled tokens between pipeline stages, on the NPU's streams."""
+
+from typing import Any
+
+from vllm.v1.worker.gpu import pp_utils
+
+from ascend_platform.patches import npu_streams
+
+
+class PPHandler(pp_utils.PPHandler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with npu_streams():
+            super().__init__(*args, **kwargs)
+
+    def broadcast(self, *args: Any, **kwargs: Any) -> None:
+        with npu_streams():
+            super().broadcast(*args, **kwargs)
+
+    def broadcast_drafts(self, *args: Any, **kwargs: Any) -> None:
+        with npu_streams():
+            super().broadcast_drafts(*args, **kwargs)
+
+    def _post_recv(self, recv: pp_utils.DeferredRecv) -> pp_utils.PendingRecv:
+        with npu_streams():
+            return super()._post_recv(recv)
