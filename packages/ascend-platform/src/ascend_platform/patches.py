@@ -10,6 +10,10 @@ from importlib import import_module
 import torch_npu
 
 _GPU = "vllm.v1.worker.gpu"
+_STREAMS = [
+    ("torch.cuda", name, getattr(torch_npu.npu, name))
+    for name in ("Stream", "stream", "current_stream")
+]
 
 
 def inspecting_models() -> AbstractContextManager[None]:
@@ -26,6 +30,7 @@ def building_runner() -> AbstractContextManager[None]:
     from ascend_platform.attention.atb import allocate_caches
     from ascend_platform.block_tables import BlockTables
     from ascend_platform.graph_manager import GraphManager
+    from ascend_platform.pipeline import PPHandler
     from ascend_platform.quantisation.biases import initialize_described_model
     from ascend_platform.sampler import Sampler
     from ascend_uva_buffer import UvaBuffer, default_mode
@@ -38,10 +43,16 @@ def building_runner() -> AbstractContextManager[None]:
         (f"{_GPU}.attn_utils", "allocate_kv_cache", allocate_caches),
         (f"{_GPU}.model_runner", "BlockTables", BlockTables),
         (f"{_GPU}.model_runner", "ModelCudaGraphManager", GraphManager),
+        (f"{_GPU}.model_runner", "PPHandler", PPHandler),
         (f"{_GPU}.model_runner", "Sampler", Sampler),
         # There is no hook between building a model and loading its weights.
         ("vllm.model_executor.model_loader.base_loader", "initialize_model", initialize_described_model),
     )
+
+
+def npu_streams() -> AbstractContextManager[None]:
+    """While a pipeline stage relays tokens, for which vLLM calls `torch.cuda` directly."""
+    return _replaced(*_STREAMS)
 
 
 def capturing_graphs() -> AbstractContextManager[None]:
@@ -51,9 +62,7 @@ def capturing_graphs() -> AbstractContextManager[None]:
     return _replaced(
         ("torch.cuda", "CUDAGraph", Graph),
         ("torch.cuda", "graph", torch_npu.npu.graph),
-        ("torch.cuda", "Stream", torch_npu.npu.Stream),
-        ("torch.cuda", "stream", torch_npu.npu.stream),
-        ("torch.cuda", "current_stream", torch_npu.npu.current_stream),
+        *_STREAMS,
         # vLLM's own caches the stream, and sees changes only through torch.cuda.set_stream.
         (f"{_GPU}.cudagraph_utils", "current_stream", torch_npu.npu.current_stream),
         # vLLM's own is in its CUDA extension.

@@ -166,7 +166,16 @@ class AscendPlatform(Platform):
 
         return device_view(cpu_tensor)
 
+    def is_sleep_mode_available(self) -> bool:
+        from ascend_platform.virtual_memory import has_virtual_memory
+
+        return has_virtual_memory()
+
     # Kernels
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "ascend_platform.lora.Punica"
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -1,5 +1,7 @@
 """vLLM's model runner, on an NPU."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +13,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 import ascend_platform.mla.layer  # Importing these two registers their layers.
 import ascend_platform.moe.runner  # noqa: F401
-from ascend_platform import patches
+from ascend_platform import lora, patches
 from ascend_platform.engine_config import compiler
 from ascend_platform.steady import SteadyDecode, can_run_steadily
 from ascend_platform.weight_format import tile_weights
@@ -30,10 +32,18 @@ class AscendRunner(GPUModelRunner):
     def main_stream(self) -> npu.Stream:
         return npu.current_stream(self.device)
 
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
+    def load_model(self, *args: Any, weights_allocation_context: Any = None, **kwargs: Any) -> None:
+        @contextmanager
+        def weights() -> Iterator[None]:
+            # Sleep mode frees only what is allocated in this context.
+            with weights_allocation_context or nullcontext():
+                yield
+                tile_weights(self.model, self.vllm_config)
+                lora.prepare(self.model)
+
         with patches.building_runner():
-            super().load_model(*args, **kwargs)
-        tile_weights(self.model, self.vllm_config)
+            super().load_model(*args, weights_allocation_context=weights(), **kwargs)
+        lora.follow_prompts(self)
         if (adapter := compiler()) is not None:
             adapter.prepare(self.get_model())
 

@@ -20,6 +20,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
+from ascend_platform import lora
 from ascend_platform.attention.metadata import PagedBuilder
 from ascend_platform.graph_manager import metadata_builders
 from ascend_platform.graphs import Graph
@@ -44,7 +45,6 @@ def can_run_steadily(runner: Any) -> bool:
             or runner.batch_sharder
             or runner.aux_output_connector
             or config.speculative_config
-            or config.lora_config
             or config.kv_transfer_config
             or config.parallel_config.enable_eplb
             or config.observability_config.cudagraph_metrics
@@ -158,7 +158,8 @@ class SteadyDecode:
         work = runner.sampler.work(rows)
         if work == Work.VARYING or count > max(self.starters):
             return False
-        desc = manager.dispatch(count, count, 1, 0, max_query_len=1)
+        adapters = lora.activate(runner, cached.req_ids, rows)
+        desc = manager.dispatch(count, count, 1, adapters, max_query_len=1)
         self.starter = self.starters[desc.num_tokens]
         self.run_model = partial(manager.run_fullgraph, desc)
         self.finisher = self.finishers[desc.num_tokens, work]
