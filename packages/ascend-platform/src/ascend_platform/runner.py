@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch_npu import npu
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -17,6 +17,9 @@ from ascend_platform import lora, patches
 from ascend_platform.engine_config import compiler
 from ascend_platform.steady import SteadyDecode, can_run_steadily
 from ascend_platform.weight_format import tile_weights
+
+# Users' logs show 0.45 GiB for 1,900 pieces, their shared pool included.
+_BYTES_PER_GRAPH = 256 << 10
 
 
 class AscendRunner(GPUModelRunner):
@@ -43,7 +46,6 @@ class AscendRunner(GPUModelRunner):
 
         with patches.building_runner():
             super().load_model(*args, weights_allocation_context=weights(), **kwargs)
-        lora.follow_prompts(self)
         if (adapter := compiler()) is not None:
             adapter.prepare(self.get_model())
 
@@ -54,8 +56,9 @@ class AscendRunner(GPUModelRunner):
     @torch.inference_mode()
     def capture_model(self, *, profile_only: bool = False) -> int:
         self.steady = None
+        left_out = self._sample_pieces() if profile_only else 0
         with patches.capturing_graphs():
-            used = super().capture_model(profile_only=profile_only)
+            used = super().capture_model(profile_only=profile_only) + left_out * _BYTES_PER_GRAPH
         if not (self.cudagraph_manager.graphs and can_run_steadily(self)):
             return used
         free_before = npu.mem_get_info()[0]
@@ -65,6 +68,13 @@ class AscendRunner(GPUModelRunner):
         if not profile_only:
             self.steady = steady
         return used + free_before - npu.mem_get_info()[0]
+
+    def _sample_pieces(self) -> int:
+        """Keep only the largest piecewise size, whose memory the others reuse. Counts the rest."""
+        sizes = self.cudagraph_manager._capture_descs.get(CUDAGraphMode.PIECEWISE, [])
+        left_out = len(sizes[1:]) * (len(self.get_kv_cache_layer_configs()) + 1)
+        del sizes[1:]
+        return left_out
 
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         if self.steady is not None and self.steady.start(scheduler_output):

@@ -5,10 +5,14 @@ place when Triton is absent or the check fails. None reads a device value on the
 be captured in graphs. Parameters have the kernel's names, less `_ptr`.
 """
 
+from importlib import import_module
+
 import torch
 from vllm.triton_utils.dispatcher import register_kernels
 
+from ascend_attn_select.paged.triton_kernels import attend_pages, merge_splits
 from ascend_core import Kernel, check_kernels
+from ascend_platform.engine_config import compiler
 from ascend_platform.runner_kernels import batch, gumbel, images, logits, logprobs, own, thinking
 from ascend_platform.runner_kernels.twin import Twin
 
@@ -21,8 +25,12 @@ KERNELS = [
 
 
 def install(device: torch.device) -> None:
-    """Check every kernel on this device, and give vLLM the twins of those it cannot use."""
-    check_kernels(KERNELS, device)
+    """Check every kernel on this device, and give vLLM the twins of those it cannot use.
+
+    The checks take seconds less if this process has not initialised the NPU yet.
+    """
+    others = import_module("ascend_compiler.ops").KERNELS if compiler() else ()
+    check_kernels([*KERNELS, *others, attend_pages, merge_splits], device)
     twins = [each for each in KERNELS if isinstance(each, Twin)]
     if unusable := {twin.target: twin.stand_in() for twin in twins if not twin.usable(device)}:
         register_kernels(unusable)
