@@ -65,6 +65,7 @@ def capturing_graphs() -> AbstractContextManager[None]:
         *_STREAMS,
         # vLLM's own caches the stream, and sees changes only through torch.cuda.set_stream.
         (f"{_GPU}.cudagraph_utils", "current_stream", torch_npu.npu.current_stream),
+        ("vllm.compilation.cuda_graph", "current_stream", torch_npu.npu.current_stream),
         # vLLM's own is in its CUDA extension.
         ("vllm.utils.torch_utils", "weak_ref_tensor", borrowed),
         ("vllm.compilation.breakable_cudagraph", "weak_ref_tensor", borrowed),

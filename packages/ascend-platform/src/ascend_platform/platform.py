@@ -251,7 +251,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     def get_static_graph_wrapper_cls(cls) -> str:
-        return "ascend_platform.graph_plan.left_uncaptured"
+        return "ascend_platform.graph_plan.wrap_piece"
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
