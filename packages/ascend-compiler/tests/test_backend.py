@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 import ascend_compiler
 import ascend_sim
@@ -61,6 +62,8 @@ def narrower(x):
         lambda x: (x.add_(1)[0], x[1].mul_(2)),
         lambda x: x[x.shape[0] // 2 :].max(1),
         lambda x: x.masked_fill(x > 0, float("-inf")).to("cpu", torch.float64),
+        lambda x: x[x > 0].sum() * x.sum().item(),
+        lambda x: checkpoint(torch.sin, x, use_reentrant=False),
         constants,
         branches,
         narrower,
@@ -71,6 +74,21 @@ def test_a_second_compilation_loads_and_equals_eager(compare, function):
     assert compare(function, x, dynamic=True).compiled == 1
     report = compare(function, x, dynamic=True)
     assert (report.compiled, report.loaded) == (0, 1)
+
+
+def test_what_is_no_operator_still_happens(npu, caplog):
+    side = torch.npu.Stream()
+
+    def on_side_stream(x):
+        side.wait_stream(torch.npu.current_stream())
+        with torch.npu.stream(side):
+            y = x + 1
+        torch.npu.current_stream().wait_stream(side)
+        return y * 2
+
+    x = torch.ones(2, device=npu)
+    assert torch.compile(on_side_stream, backend="ascend")(x).tolist() == [4, 4]
+    assert "Running a graph unfused" in caplog.text
 
 
 def test_gradients(npu):

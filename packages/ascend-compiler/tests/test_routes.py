@@ -143,13 +143,6 @@ def run_tritons(folder, second):
     return on_each_route(run_triton, folder, kernels[::-1] if second else kernels)
 
 
-def test_graphs_with_triton_kernels_are_cached(tmp_path):
-    fresh, loaded = ascend_sim.run(in_two_processes, run_tritons, tmp_path)
-    for route in ROUTES:
-        assert fresh[route][0] == [11, 8]
-        assert loaded[route] == ([8, 11], 0)
-
-
 def vendor_behaviours(route, folder):
     vendor, x = importlib.import_module(route), torch.ones(2).npu()
 
@@ -163,6 +156,10 @@ def vendor_behaviours(route, folder):
         assert compiled(lambda x: x + 1, "shapes")[0](x).tolist() == [2, 2]
         assert type(compiled(lambda x: [x + 1], "shapes")[0](x)) is list
     assert torch.npu.is_jit_compile_false()
+    sized = torch.compile(
+        lambda x: x + int(len(x) ** 0.5), backend="ascend", dynamic=True, options={"route": route}
+    )
+    assert sized(x).tolist() == [2, 2]
 
     generator = sys.modules[f"{route}._acl_concrete_graph.fx2acl_converter"].AclConcreteGraph
     with mock.patch.object(generator, "codegen", side_effect=ImportError("inside")):
@@ -187,13 +184,17 @@ def vendor_behaviours(route, folder):
     assert built == [2, 4, 2, 4]
 
 
-def all_vendor_behaviours(folder):
+def all_behaviours(folder):
+    fresh, loaded = in_two_processes(run_tritons, folder / "triton")
+    for route in ROUTES:
+        assert fresh[route][0] == [11, 8]
+        assert loaded[route] == ([8, 11], 0)
     for route in ROUTES[1:]:
         vendor_behaviours(route, folder)
 
 
-def test_outputs_failures_and_static_kernels_on_the_vendors_routes(tmp_path):
-    ascend_sim.run(all_vendor_behaviours, tmp_path)
+def test_triton_kernels_outputs_failures_and_static_kernels(tmp_path):
+    ascend_sim.run(all_behaviours, tmp_path)
 
 
 @pytest.mark.parametrize(

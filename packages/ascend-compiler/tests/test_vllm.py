@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import fx, nn
+from torch._dynamo.comptime import comptime
 from torch._guards import TracingContext, tracing
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._subclasses import FakeTensorMode
@@ -213,6 +214,13 @@ def test_triton_kernels_in_a_graph_from_vllms_own_cache(tmp_path, npu, monkeypat
     assert ascend_compiler.report().loaded == 1
 
 
+TRACED = []
+
+
+def count_trace(_):
+    TRACED.append(None)
+
+
 class Table(nn.Module):
     def __init__(self):
         super().__init__()
@@ -226,6 +234,7 @@ class Layer(nn.Module):
         self.weight = nn.Parameter(torch.randn(width), requires_grad=False)
 
     def forward(self, x):
+        comptime(count_trace)
         return self.activation(x * self.weight + self.table.values) * self.factor
 
 
@@ -247,13 +256,14 @@ def test_layers_are_reused_only_when_nothing_differs():
         return x
 
     x, forward, graphs = torch.randn(4), Layer.forward, []
+    TRACED.clear()
     with layers.regions(stack):
         actual = torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)(x)
     assert torch.equal(actual, model(x))
     assert Layer.forward is forward
     activations = graphs[0].graph.find_nodes(op="call_function", target=torch.sin)
     assert len(activations) == 10
-    assert len({id(node.meta["example_value"]) for node in activations}) == 5
+    assert len(TRACED) == 6
 
 
 class Idle(nn.Module):

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ascend_compiler.compiler import Compiler
 from ascend_compiler.options import Options
+from ascend_compiler.tracing import is_wrapper
 from ascend_core import Store, cache_root
 
 
@@ -48,6 +49,8 @@ def ascend(
 def _needs_autograd(graph: fx.GraphModule) -> bool:
     """AOT autograd splits off the backward pass, and unwraps tensor subclasses such as DTensor."""
     for node in graph.graph.nodes:
+        if is_wrapper(node.target):
+            return True
         for value in pytree.tree_leaves(node.meta.get("example_value")):
             computed = node.op == "call_function" or node.op == "call_method"
             tracked = isinstance(value, torch.Tensor) and computed and value.grad_fn is not None

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import fx
 from torch._subclasses import FakeTensorMode
 
 from ascend_compiler.aliasing import aliases, is_written
-from ascend_compiler.nodes import aten
+from ascend_compiler.nodes import aten, has_effects, name_of
 from ascend_compiler.ops import FUNCTIONS
 from ascend_compiler.options import Options, Route
 from ascend_compiler.source import Source, render
@@ -34,6 +35,11 @@ _BINDINGS = {
     aten.matmul.default: torch.matmul,
     aten.mul.Tensor: torch.mul,
 }
+# Besides operators, all that the vendor's interpreter and code generator take.
+_VENDOR_FUNCTIONS = frozenset(
+    {"getitem", "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg"}
+    | {"_enter_autocast", "_exit_autocast", "_set_grad_enabled", "triton_kernel_wrapper_mutation"}
+)
 
 
 def prepare(route: Route) -> None:
@@ -52,6 +58,10 @@ def generate(
     options: Options,
 ) -> Source | Callable[..., Any]:
     """The vendor's generators may answer with their runner instead of code."""
+    nodes = module.graph.nodes
+    if route != "passes" and (node := next(filter(_is_beyond_vendor, nodes), None)):
+        logger.warning("%s cannot express %s; this graph gets fusions only.", route, node.target)
+        route = "passes"
     if route == "passes":
         return _plain(module)
     if options.enable_static_kernel and _writes_inputs(module.graph):
@@ -61,10 +71,18 @@ def generate(
         options = options.model_copy(update={"enable_static_kernel": False})
     module.recompile()
     compiler = _npugraph_ex(options) if route == "npugraph_ex" else _torchair(options)
-    with pretending(mode):
+    # The vendor removes nodes whose results are unused, a Triton launch among them.
+    kept = fx.node._side_effectful_functions | {n.target for n in nodes if has_effects(n)}
+    with pretending(mode), patch.object(fx.node, "_side_effectful_functions", kept):
         compiled = compiler(module, list(inputs))
     code = compiled.get_code()
     return Source(code) if isinstance(code, str) else compiled
+
+
+def _is_beyond_vendor(node: fx.Node) -> bool:
+    if node.op != "call_function" or name_of(node):
+        return False
+    return node.target.__name__ not in _VENDOR_FUNCTIONS
 
 
 def _writes_inputs(graph: fx.Graph) -> bool:

@@ -4,6 +4,7 @@ Tracing stops above the dispatcher and decomposes nothing: `silu`, `linear` and 
 single operators that eager mode launches, and in-place operators stay in place.
 """
 
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,19 +16,38 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext, tracing
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
+from torch._ops import HigherOrderOperator, OperatorBase, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 
 # vLLM's overloads that may reuse their inputs' memory. Their callers use only the results.
 _DONATING = re.compile(r"vllm_ir\.\w+\.maybe_inplace")
-# Calls that tell the tracer something, and do nothing at run time.
-_HINTS = (torch._check, torch._check_is_size, torch._C._log_api_usage_once)
+# Functions that may yield no tensor, but whose effect is recorded or is none at run time.
+_UNDERSTOOD = {
+    getattr,
+    operator.getitem,
+    operator.setitem,
+    torch.Size,
+    torch._C._log_api_usage_once,
+    torch._C._set_grad_enabled,
+    torch._check,
+    torch._check_is_size,
+    torch.amp.autocast_mode._enter_autocast,
+    torch.amp.autocast_mode._exit_autocast,
+}
 
 
 class UntraceableError(Exception):
     """The graph does something that is no operator, such as switching streams."""
+
+
+def is_wrapper(target: Any) -> bool:
+    """Checkpointing, custom autograd functions and the like, which only AOT autograd unwraps."""
+    traceable = (torch.ops.higher_order.cond, triton_kernel_wrapper_mutation)
+    return isinstance(target, HigherOrderOperator) and target not in traceable
 
 
 def faked(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
@@ -83,25 +103,36 @@ def trace(
     return traced
 
 
+def _is_side_effect(node: fx.Node) -> bool:
+    values = pytree.tree_leaves(node.meta.get("example_value", node.meta.get("val")))
+    if any(isinstance(value, torch.Stream | torch.Event) for value in values):
+        return True
+    recorded = isinstance(node.target, OperatorBase | OpOverloadPacket)
+    if node.op != "call_function" or node.users or recorded or node.target in _UNDERSTOOD:
+        return False
+    return not any(isinstance(value, (torch.Tensor, *py_sym_types)) for value in values)
+
+
 class _Runner(fx.Interpreter):
     """Runs a graph under the tracer, and sees to it that no node is lost."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self.extra_traceback = False
+        # Looked for first, because running such a node would take effect here and now.
+        for node in module.graph.nodes:
+            if is_wrapper(node.target) or _is_side_effect(node):
+                raise UntraceableError(node.format_node())
 
     @property
     def tracer(self) -> Any:
         return proxy_tensor.get_proxy_mode().tracer
 
     def run_node(self, node: fx.Node) -> Any:
-        count = len(self.tracer.graph.nodes)
         result = super().run_node(node)
-        if node.op.startswith("call") and node.target not in _HINTS:
-            unseen_effect = result is None and len(self.tracer.graph.nodes) == count
-            fakes = (x for x in pytree.tree_leaves(result) if isinstance(x, FakeTensor))
-            if unseen_effect or not all(proxy_tensor.has_proxy_slot(x, self.tracer) for x in fakes):
-                raise UntraceableError(node.format_node())
+        fakes = (x for x in pytree.tree_leaves(result) if isinstance(x, FakeTensor))
+        if not all(proxy_tensor.has_proxy_slot(x, self.tracer) for x in fakes):
+            raise UntraceableError(node.format_node())
         return result
 
     def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

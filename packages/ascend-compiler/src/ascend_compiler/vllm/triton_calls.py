@@ -3,9 +3,10 @@
 Such a graph still names its kernels by their places in a table of the process that traced it.
 """
 
-import ast
 import copy
-import pkgutil
+import json
+import sys
+from importlib import import_module
 
 import torch
 from torch import fx
@@ -21,22 +22,21 @@ def describe(graph: fx.GraphModule) -> str | None:
         while hasattr(function, "fn"):
             function = function.fn
         constants = kernel_side_table.get_constant_args(node.kwargs["constant_args_idx"])
-        launches.append((f"{function.__module__}:{function.__qualname__}", constants))
-        try:
-            name, _ = ast.literal_eval(repr(launches[-1]))
-            if pkgutil.resolve_name(name) is not kernel:
-                return None
-        except (AttributeError, SyntaxError, ValueError):
+        module, name = function.__module__, function.__name__
+        literal = all(type(x) in (bool, int, float, str, type(None)) for x in constants.values())
+        if not literal or getattr(sys.modules.get(module), name, None) is not kernel:
             return None
-    return repr(launches)
+        launches.append((module, name, constants))
+    return json.dumps(launches)
 
 
 def restored(graph: fx.GraphModule, description: str) -> fx.GraphModule:
-    if not (launches := ast.literal_eval(description)):
+    if not (launches := json.loads(description)):
         return graph
     graph = fx.GraphModule(graph, copy.deepcopy(graph.graph))
-    for node, (name, constants) in zip(_launches(graph), launches, strict=True):
-        node.update_kwarg("kernel_idx", kernel_side_table.add_kernel(pkgutil.resolve_name(name)))
+    for node, (module, name, constants) in zip(_launches(graph), launches, strict=True):
+        kernel = getattr(import_module(module), name)
+        node.update_kwarg("kernel_idx", kernel_side_table.add_kernel(kernel))
         node.update_kwarg("constant_args_idx", kernel_side_table.add_constant_args(constants))
     return graph
 
