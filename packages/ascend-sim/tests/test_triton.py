@@ -120,3 +120,28 @@ def test_a_reference_runs_in_place_of_the_kernel(npu):
 def test_bad_addresses_are_errors(npu, device, offset, message):
     with pytest.raises(ascend_sim.SimulationError, match=message):
         increment[(1,)](torch.zeros(4, device=device), offset, 4)
+
+
+@pytest.mark.simulator_only
+@pytest.mark.parametrize("reference", [None, lambda grid, x, offset, BLOCK: x[:BLOCK].add_(1)])
+def test_what_a_kernel_writes_is_known_to_races_and_faults(npu, reference):
+    kernel, x = triton.jit(increment.fn), torch.zeros(4).to(npu)
+    kernel.torch_reference = reference
+    with ascend_sim.inject("wrong:increment"):
+        kernel[(1,)](x, 0, 4)
+    with (
+        pytest.raises(RuntimeError, match="races with increment"),
+        torch.npu.stream(torch.npu.Stream()),
+    ):
+        x.sum()
+    assert x.tolist() != [1] * 4
+
+
+def test_an_autotuned_kernel_runs(npu):
+    configs = [triton.Config({"BLOCK": size}) for size in (2, 4)]
+    tuned, x = (
+        triton.autotune(configs, key=[], restore_value=["x"])(increment),
+        torch.zeros(4).to(npu),
+    )
+    tuned[(1,)](x, 0)
+    assert x[:2].tolist() == [1, 1]

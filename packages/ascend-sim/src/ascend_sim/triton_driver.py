@@ -45,14 +45,9 @@ def activate(triton: ModuleType) -> None:
     backend.get_jit_reuse_handler = staticmethod(lambda: None)
     jit = triton.JITFunction
     jit._do_compile = _compile
-    tuner = triton.runtime.Autotuner
-    create_tuner = tuner.__init__
-
-    def keep_first_config(self: Any, *args: Any, **kwargs: Any) -> None:
-        create_tuner(self, *args, **kwargs)
-        self.configs = self.configs[:1]  # Timings here could not choose between them.
-
-    tuner.__init__ = keep_first_config
+    # Timings here could not choose between an autotuner's configurations.
+    prune = triton.runtime.Autotuner.prune_configs
+    triton.runtime.Autotuner.prune_configs = lambda self, kwargs: prune(self, kwargs)[:1]
     if settings.timing:
         return
     bind_and_count = jit.run
