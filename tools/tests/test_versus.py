@@ -1,5 +1,6 @@
 """The benchmark's own logic, on a scripted engine. Nothing is timed, and no peer is installed."""
 
+import inspect
 import random
 import sys
 from dataclasses import replace
@@ -202,6 +203,34 @@ def test_a_side_that_cannot_start_is_reported_with_its_log(monkeypatch, tmp_path
     case = cases.Case("tiny", cases.Engine({**cases.QWEN3_0_6B, "vocab_size": 8}), 1)
     assert measure.measure([case], [sides.Side("broken", python)], measure.Method(1)) == ({}, False)
     assert "The broken side stopped. Its log ends:\nno such device" in capsys.readouterr().err
+
+
+SCRIPTED_VLLM = """
+from pathlib import Path
+from types import SimpleNamespace
+SamplingParams = dict
+
+class LLM:
+    def __init__(self, **options):
+        cached = Path.home() / "compiled"
+        compilation = SimpleNamespace(compilation_time=1 if cached.exists() else 20)
+        cached.touch()
+        self.llm_engine = ScriptedEngine()
+        self.llm_engine.vllm_config = SimpleNamespace(compilation_config=compilation)
+"""
+
+
+def test_engines_run_in_their_own_processes_and_start_cold_then_warm(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm/__init__.py").write_text(SCRIPTED_VLLM + inspect.getsource(ScriptedEngine))
+    (tmp_path / "vllm/sampling_params.py").write_text("class RequestOutputKind: DELTA = 1")
+    case = cases.Case("tiny", cases.Engine({**cases.QWEN3_0_6B, "vocab_size": 8}), 3)
+    both = [sides.Side(name, Path(sys.executable), chip=None) for name in "ab"]
+    results, complete = measure.measure([case], both, measure.Method(3, cpu_time=True))
+    assert complete and [len(r.milliseconds) for r in results["tiny"].values()] == [3, 3]
+    assert [start["compile"] for start in measure.time_start(case.engine, both[0])] == [20, 1]
 
 
 def test_server_flags():

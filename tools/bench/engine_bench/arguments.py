@@ -1,6 +1,7 @@
 """The command-line options that decode.py and versus.py share."""
 
 import argparse
+import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -29,6 +30,8 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self) -> tuple[argparse.Namespace, list[Case]]:
         options = self.parse_intermixed_args()
+        # Engines have their own process groups, and are closed only if Python unwinds.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             options.names = matching(self.names, options.names)
         except ValueError as error:
