@@ -7,9 +7,10 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -23,30 +24,42 @@ def check_in_child(
 ) -> Iterator[tuple[str, str, bool]]:
     """For each `module:kernel`: its name, its fault or "", and whether that will stay so."""
     while names:
-        with tempfile.NamedTemporaryFile("r", encoding="utf-8") as journal:
-            child = subprocess.run(
-                [sys.executable, "-c", _CHILD, journal.name, str(device), str(timeout), *names],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                check=False,
-            )
-            reached = dict(map(json.loads, journal))
+        with tempfile.TemporaryDirectory() as folder:
+            status = _run_child([folder, str(device), str(timeout), *names], device)
+            journal, log = (_text(Path(folder, name)) for name in ("journal", "log"))
+        reached = dict(map(json.loads, journal.splitlines()))
         if not reached:
             # The device may be busy or full, which says nothing about the kernels.
-            cause = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
+            cause = log.strip().rpartition("\n")[2] or f"exit status {status}"
             yield from ((name, f"its check could not start ({cause})", False) for name in names)
             return
         for name, result in reached.items():
             if result is not None:
                 yield name, result[0], result[1]
-            elif "Timeout (" in child.stderr:
+            elif "Timeout (" in log:
                 yield name, f"it hung for {timeout:g} s", True
             else:
-                yield name, f"it crashed with exit status {child.returncode}", True
+                yield name, f"it crashed with exit status {status}", True
         names = names[len(reached) :]
+
+
+def _run_child(arguments: list[str], device: torch.device) -> int:
+    if torch.get_device_module(device).is_initialized():
+        return subprocess.run(
+            [sys.executable, "-c", _CHILD, *arguments],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
+        ).returncode
+    # Until the device is initialised a fork can use it, and saves importing everything again.
+    if (child := os.fork()) == 0:
+        _child(*arguments)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
 
 
 def find_fault(kernel: Any, device: torch.device) -> str:
@@ -77,13 +90,28 @@ def _copied(value: Any, device: torch.device, copies: dict[int, torch.Tensor]) -
     return whole.as_strided(value.shape, value.stride(), value.storage_offset())
 
 
-def _child(journal: str, device_name: str, timeout: str, *names: str) -> None:
+def _child(folder: str, device: str, timeout: str, *names: str) -> NoReturn:
+    try:
+        log = Path(folder, "log").open("w", encoding="utf-8")  # noqa: SIM115
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+        sys.stdout = sys.stderr = log
+        # This watchdog is a C thread, so it also ends a process that is stuck inside the driver.
+        faulthandler.dump_traceback_later(max(float(timeout), 300), exit=True)
+        _check(Path(folder, "journal"), device, float(timeout), names)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        os._exit(0)
+
+
+def _check(journal: Path, device_name: str, timeout: float, names: tuple[str, ...]) -> None:
     def note(name: str, result: tuple[str, bool] | None) -> None:
-        with Path(journal).open("a", encoding="utf-8") as file:
+        with journal.open("a", encoding="utf-8") as file:
             print(json.dumps([name, result]), file=file)
 
-    # This watchdog is a C thread, so it also ends a process that is stuck inside the driver.
-    faulthandler.dump_traceback_later(max(float(timeout), 300), exit=True)
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     if device_name.startswith("npu"):
         import torch_npu  # noqa: F401
     device = torch.device(device_name)
@@ -93,7 +121,7 @@ def _child(journal: str, device_name: str, timeout: str, *names: str) -> None:
     kernels = [pkgutil.resolve_name(name) for name in names]
     for name, kernel in zip(names, kernels, strict=True):
         note(name, None)
-        faulthandler.dump_traceback_later(float(timeout), exit=True)
+        faulthandler.dump_traceback_later(timeout, exit=True)
         torch.manual_seed(0)
         try:
             note(name, (find_fault(kernel, device), True))
@@ -101,6 +129,4 @@ def _child(journal: str, device_name: str, timeout: str, *names: str) -> None:
             summary = " ".join(str(error).split())[-300:]
             passing = isinstance(error, torch.OutOfMemoryError | MemoryError | OSError)
             note(name, (f"{type(error).__name__}: {summary}", not passing))
-            # A device error sticks to its process, so the other kernels get a fresh one.
-            break
-    os._exit(0)
+            return  # A device error sticks to its process, so the other kernels get a fresh one.

@@ -117,9 +117,9 @@ def check_kernels(kernels: Iterable[Kernel], device: torch.device, timeout: floa
     keys = {name: each.key(device) for name, each in unsettled.items()}
     # A verdict is the fault found, and empty for a kernel that is right.
     faults = {name: data.decode() for name in keys if (data := store.get(keys[name])) is not None}
-    for name, fault, lasting in check_in_child(
-        [n for n in keys if n not in faults], device, timeout
-    ):
+    if unchecked := [name for name in keys if name not in faults]:
+        logger.info("Checking %d Triton kernels on %s; this is done once.", len(unchecked), device)
+    for name, fault, lasting in check_in_child(unchecked, device, timeout):
         faults[name] = fault
         if lasting:
             try:

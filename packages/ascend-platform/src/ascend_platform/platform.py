@@ -36,7 +36,7 @@ class _IntoVllmsLog(logging.Handler):
     """vLLM sets up its handlers after it has chosen the platform, so they cannot be copied."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        for handler in logging.getLogger("vllm").handlers:
+        for handler in logging.getLogger("vllm").handlers or [logging.StreamHandler()]:
             handler.handle(record)
 
 

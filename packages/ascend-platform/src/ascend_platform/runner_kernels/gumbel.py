@@ -45,17 +45,20 @@ def gumbel_noise(seed: Tensor, pos: Tensor, vocab: int) -> Tensor:
     state = torch.zeros_like(seed, dtype=torch.int32)
     for word in (seed.int(), (seed >> 32).int(), pos.int()):
         state = _mix(state, word)
-    state = _mix(state[:, None], count_to(vocab, seed).int()) ^ 16
-    state = (state ^ _shifted(state, 16)) * _signed(0x85EBCA6B)
-    state = (state ^ _shifted(state, 13)) * _signed(0xC2B2AE35)
-    state ^= _shifted(state, 16)
-    uniform = _shifted(state, 16).float() * 2**-16 + ((state & 0xFFFF).float() + 0.5) * 2**-32
-    return -torch.log(-torch.log1p(-uniform.clamp(max=1 - 2**-24)))
+    # From here on tensors are [rows, vocab], so they are changed in place.
+    state = _mix(state[:, None], count_to(vocab, seed).int()).bitwise_xor_(16)
+    state.bitwise_xor_(_shifted(state, 16)).mul_(_signed(0x85EBCA6B))
+    state.bitwise_xor_(_shifted(state, 13)).mul_(_signed(0xC2B2AE35))
+    high = _shifted(state, 16)
+    low = state.bitwise_xor_(high).bitwise_and_(0xFFFF)
+    uniform = low.float().add_(0.5).mul_(2**-32).add_(high.float(), alpha=2**-16)
+    return uniform.clamp_(max=1 - 2**-24).neg_().log1p_().neg_().log_().neg_()
 
 
 def _mix(state: Tensor, word: Tensor) -> Tensor:
     word = _rotated(word * _signed(0xCC9E2D51), 15) * 0x1B873593
-    return _rotated(state ^ word, 13) * 5 + _signed(0xE6546B64)
+    # Rotating both before they are combined is the same, and spares doing it after broadcasting.
+    return (_rotated(state, 13) ^ _rotated(word, 13)).mul_(5).add_(_signed(0xE6546B64))
 
 
 # NPUs have no uint32 arithmetic; int32 wraps to the same bits.
@@ -64,7 +67,7 @@ def _signed(constant: int) -> int:
 
 
 def _shifted(value: Tensor, bits: int) -> Tensor:
-    return (value >> bits) & ((1 << (32 - bits)) - 1)
+    return (value >> bits).bitwise_and_((1 << (32 - bits)) - 1)
 
 
 def _rotated(value: Tensor, bits: int) -> Tensor:
@@ -105,7 +108,7 @@ def draw_in_blocks(
     if APPLY_TEMPERATURE:
         scores = scores / temperature.masked_fill(temperature == 0, 1)
     noise = gumbel_noise(seed, pos[:rows] + _DRAFT_SALT * IS_DRAFTING, vocab)
-    scores = F.pad(scores + noise * (temperature != 0), (0, -vocab % BLOCK_SIZE), value=-math.inf)
+    scores = F.pad(noise.mul_(temperature != 0).add_(scores), (0, -vocab % BLOCK_SIZE), value=-math.inf)
     best, winner = scores.view(rows, -1, BLOCK_SIZE).max(2)
     local_max.copy_(best)
     local_argmax.copy_(winner + count_to(winner.shape[1], row) * BLOCK_SIZE)
