@@ -25,7 +25,7 @@ def fill_defaults(config: VllmConfig) -> None:
     refuse_unsupported(config)
     normalise(config)
     compilation = config.compilation_config
-    compilation.use_breakable_cudagraph = True
+    graph_plan.choose_piecewise_kind(config)
     if not {"all", "none"} & set(compilation.custom_ops):
         compilation.custom_ops.append("all")
     if (adapter := compiler()) is not None:

@@ -38,9 +38,20 @@ def capture_limits(config: VllmConfig) -> CUDAGraphCaptureDefaults:
     return CUDAGraphCaptureDefaults(max_prefill_tokens=tokens, max_decode_requests=requests)
 
 
-def left_uncaptured(runnable: Any, **unused: Any) -> Any:
-    """vLLM's hook for capturing each compiled piece alone. Ours are captured with the rest."""
-    return runnable
+def choose_piecewise_kind(config: VllmConfig) -> None:
+    """Around a multimodal model's decoder is Python that must run in every step."""
+    model = config.model_config
+    multimodal = model is not None and model.supports_multimodal_inputs
+    config.compilation_config.use_breakable_cudagraph = not multimodal
+
+
+def wrap_piece(runnable: Any, vllm_config: VllmConfig, **options: Any) -> Any:
+    """vLLM's hook for capturing each compiled piece by itself."""
+    from vllm.compilation.cuda_graph import CUDAGraphWrapper
+
+    if vllm_config.compilation_config.use_breakable_cudagraph:
+        return runnable
+    return CUDAGraphWrapper(runnable, vllm_config, **options)
 
 
 def capture_largest_batch(config: VllmConfig) -> None:

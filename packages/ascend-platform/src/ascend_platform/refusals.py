@@ -62,6 +62,9 @@ def _options(config: VllmConfig) -> Iterator[tuple[str, object]]:
     yield "--profiler-config (use CANN's msprof)", config.profiler_config.profiler
     yield "VLLM_BATCH_INVARIANT", envs.VLLM_BATCH_INVARIANT
     yield "VLLM_COMPUTE_NANS_IN_LOGITS", envs.VLLM_COMPUTE_NANS_IN_LOGITS
+    yield "VLLM_LORA_ENABLE_DUAL_STREAM", envs.VLLM_LORA_ENABLE_DUAL_STREAM
+    yield "--weight-transfer-config (use reload_weights)", config.weight_transfer_config
+    yield "--enable-fault-tolerance", parallel.enable_fault_tolerance
     stock = (CompilationMode.STOCK_TORCH_COMPILE, CompilationMode.DYNAMO_TRACE_ONCE)
     yield "modes 1 and 2 in --compilation-config", compilation.mode in stock
     yield "backend inductor in --compilation-config", compilation.backend == "inductor"
@@ -72,6 +75,18 @@ def _options(config: VllmConfig) -> Iterator[tuple[str, object]]:
         yield "--enable-trace-replay", model.enable_trace_replay
         yield "--return-sampling-mask", model.return_sampling_mask
         yield "--use-fp64-gumbel", model.use_fp64_gumbel
+        backend = model.sleep_mode_backend
+        yield f"--sleep-mode-backend {backend}", backend not in ("cumem", "camem")
+        yield "--sleep-mode-offload-cudagraph", model.sleep_mode_offload_cudagraph
+        yield "--enable-nccl-comm-suspend", model.enable_nccl_comm_suspend
+        if lora := config.lora_config:
+            attention = {"q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj"}
+            yield "--enable-lora with latent attention (MLA)", model.use_mla
+            yield (
+                "--enable-lora on a model with experts, unless --lora-target-modules names only "
+                "attention's projections",
+                model.is_moe and not attention.issuperset(lora.target_modules or ["experts"]),
+            )
         if images := model.multimodal_config:
             yield "--mm-encoder-attn-backend", images.mm_encoder_attn_backend
             yield "--mm-encoder-attn-dtype", images.mm_encoder_attn_dtype

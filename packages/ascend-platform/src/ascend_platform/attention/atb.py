@@ -14,6 +14,7 @@ from vllm.v1.worker.utils import allocate_kv_cache, layer_spec_for_tensor
 from ascend_platform.attention import uses_atb
 from ascend_platform.attention.backend import PagedAttention, PagedBackend
 from ascend_platform.attention.metadata import PagedBuilder, PagedMetadata
+from ascend_platform.quantisation.packing import to_nz
 
 _HIDDEN = -10000.0  # the mask is added to the scores
 
@@ -70,10 +71,8 @@ class AtbAttention(PagedAttention):
         width, like = self.num_kv_heads * self.head_size, {"dtype": spec.dtype, "device": device}
         if self.plain:
             return torch.zeros(2, blocks, spec.block_size, width, **like).transpose(0, 1)
-        shape, nz = (blocks, width // 16, spec.block_size, 16), torch_npu.Format.FRACTAL_NZ
-        return Tiles(
-            *(torch_npu.empty_with_format(shape, acl_format=nz, **like).zero_() for _ in "kv")
-        )
+        shape = blocks, width // 16, spec.block_size, 16
+        return Tiles(to_nz(torch.zeros(shape, **like)), to_nz(torch.zeros(shape, **like)))
 
     def kv_planes(self, kv_cache: Any) -> Any:
         return super().kv_planes(kv_cache) if self.plain else None

@@ -112,7 +112,7 @@ def combine_sampled_and_draft_tokens(
 @twin(
     "input_batch._get_num_sampled_and_rejected_kernel",
     {"IS_SINGLE_TOKEN": True},
-    {"IS_SINGLE_TOKEN": False},
+    {"IS_SINGLE_TOKEN": False, "num_rejected": "token_ids"},
 )
 def get_num_sampled_and_rejected(
     num_sampled: Tensor,
