@@ -58,17 +58,21 @@ def measure(s: DecodeShape, device: torch.device) -> tuple[int, float, float]:
     randn = partial(torch.randn, dtype=s.dtype, device=device)
     blocks = s.batch * s.context // s.block_size
     query = randn(s.batch * s.query_tokens, s.heads, s.head_size)
-    caches = [randn(blocks, s.block_size, s.kv_heads * s.head_size) for _ in range(2)]
+    keys, values = randn(2, blocks, s.block_size, s.kv_heads * s.head_size)
     table = torch.randperm(blocks, dtype=torch.int32, device=device).view(s.batch, -1)
     lengths = torch.full((s.batch,), s.context, dtype=torch.int32, device=device)
     choice = choose_decode(s, device)
     assert choice.kernel == "triton", choice.reason
-    ours = partial(paged_decode, query, *caches, table, lengths, splits=choice.splits)
+    ours = partial(paged_decode, query, keys, values, table, lengths, splits=choice.splits)
 
     def by_head(tensor: torch.Tensor, heads: int) -> torch.Tensor:
         return tensor.view(s.batch, -1, heads, s.head_size).transpose(1, 2).contiguous()
 
-    dense = [by_head(query, s.heads), *(by_head(cache[table], s.kv_heads) for cache in caches)]
+    dense = (
+        by_head(query, s.heads),
+        by_head(keys[table], s.kv_heads),
+        by_head(values[table], s.kv_heads),
+    )
     torchs = partial(scaled_dot_product_attention, *dense, enable_gqa=True)
     # Only the last query token sees every key.
     torch.testing.assert_close(

@@ -50,7 +50,7 @@ def diffusion_model(shrink: int) -> tuple[Switch, Forward]:
     model = QwenImageTransformer2DModel(
         num_layers=max(1, 12 // shrink), num_attention_heads=max(1, 24 // shrink)
     )
-    model = model.to(torch.bfloat16).eval()
+    model = model.bfloat16().eval()
     side, words = 104 // shrink, 512 // shrink  # a 1664 x 1664 image
     image = torch.randn(1, side * side, 64, dtype=torch.bfloat16)
     text = torch.randn(1, words, 3584, dtype=torch.bfloat16)

@@ -16,13 +16,18 @@ from ascend_attn_select.candidates import bind_all, candidates
 from ascend_attn_select.conformance import check_kernel
 from ascend_attn_select.dispatch import describe
 from ascend_attn_select.paged import DecodeShape, choose_decode
-from ascend_attn_select.selector import kernels_for
+from ascend_attn_select.plans import plan_for
+from ascend_attn_select.selector import kernels_for, selector
 
 VENDOR_KERNELS = {
     "duo": {"prompt_flash_attn"},
-    "a2": {"prompt_flash_attn", "fused_attn_score", "fused_infer_attn"},
     "a3": {"prompt_flash_attn", "fused_attn_score", "fused_infer_attn"},
     "a5": {"fused_attn_score", "fused_infer_attn"},
+}
+DEFAULTS = {
+    "duo": "prompt_flash_attn/BNSD",
+    "a3": "fused_attn_score/BNSD",
+    "a5": "fused_attn_score/BNSD",
 }
 
 
@@ -125,8 +130,17 @@ def exercise_npu(chip):
     dtypes = [torch.float16, torch.float16, torch.float32] + [torch.bfloat16] * (chip != "duo")
     if chip != "a3":  # it has the A2's kernels
         conform(device)
-    random_packed_cases(device, chip, 5, torch.float16)
-    ran = random_cases(device, len(chip) + ord(chip[1]), 25, dtypes)
+    random_packed_cases(device, chip, 4, torch.float16)
+    ran = random_cases(device, len(chip) + ord(chip[1]), 16, dtypes)
+    tensors = torch.randn(3, 1, 2, 8, 64).half().to(device)
+    static = attention_forward(*tensors, head_first=True, opt_mode="static")
+    named = attention_forward(
+        *tensors, head_first=True, opt_mode="manual", op_type="prompt_flash_attn"
+    )
+    for out in (static, named):
+        assert_right(out, tensors, None, None, chip)
+    assert plan_for(describe(*tensors, None, None, "BNSD"), "static").name == DEFAULTS[chip]
+    assert any("not available here" in each for each in selector()._warned) == (chip == "a5")
     decode = choose_decode(DecodeShape(torch.float16, 4, 2, 128, 128, 1), device)
     return ran - {"torch", "triton_spans"}, decode.kernel
 

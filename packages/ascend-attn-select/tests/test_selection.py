@@ -294,3 +294,23 @@ def test_a_settled_call_is_one_launch_and_no_wait(npu, qkv, structure):
         0,
         0,
     )
+
+
+def npugraph_ex_steps():
+    def layers(query, key, value, mask):
+        out = attention(query, key, value, mask)
+        return attention(out, key, value, Structure.of(causal=True, key_lengths=[5, 20]))
+
+    select.configure(mode="static")
+    compiled = torch.compile(layers, backend="npugraph_ex", fullgraph=True, dynamic=False)
+    for _ in range(3):
+        tensors = [*torch.randn(3, 2, 4, 24, 64).half().npu(), (torch.rand(24, 24) < 0.5).npu()]
+        actual, expected = compiled(*tensors).cpu(), layers(*tensors).cpu()
+        torch.testing.assert_close(actual, expected, atol=4e-3, rtol=4e-3)
+
+
+def test_compiled_and_captured_by_npugraph_ex(npu):
+    """In a process of its own, since torchair cannot start after npugraph_ex."""
+    import ascend_sim
+
+    ascend_sim.run(npugraph_ex_steps)

@@ -34,7 +34,8 @@ class MaskRecipe(NamedTuple):
             empty = ~(mask if boolean else mask != -torch.inf).any(-1, keepdim=True)
             mask = mask | empty if boolean else mask.masked_fill(empty, 0)
         if additive is not None:
-            mask = torch.where(mask, *_zero_and_minus_infinity(additive, mask.device)())
+            zero, minus_infinity = _zero_and_minus_infinity(additive, mask.device)()
+            mask = torch.where(mask, zero, minus_infinity)
         if shape is not None:
             mask = mask.logical_not()
             mask = (mask if mask.shape == shape else mask.expand(shape)).contiguous()

@@ -15,7 +15,7 @@ from ascend_attn_select.structure import Span, Structure
 T = TypeVar("T")
 _MAX_SPANS = 4
 _SAMPLED_ROWS = 8
-_SMALL_BYTES = 256 << 10
+_SMALL_BYTES = 32 << 10
 
 
 def analyse_mask(mask: Tensor) -> Structure | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ascend_attn_select.conformance import check_kernel
-from ascend_attn_select.errors import ParametersInvalid
+from ascend_attn_select.errors import ParametersInvalid, is_passing
 from ascend_attn_select.reports import explain, show
 from ascend_attn_select.selector import configure, kernels_for, selector
 from ascend_attn_select.shapes import SHAPE_HELP, parse_shape, read_shapes, run_shape
@@ -27,7 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         configure(table=args.table, mode="runtime")
         selector().kernel = ""  # a pin in the environment would leave nothing to tune
         return args.command(args)
-    except (ParametersInvalid, TableError, OSError, ImportError) as error:
+    except Exception as error:
+        if not (
+            isinstance(error, ParametersInvalid | TableError | ImportError) or is_passing(error)
+        ):
+            raise
         print(f"ascend-attn-select: {error}", file=sys.stderr)
         return 2
 

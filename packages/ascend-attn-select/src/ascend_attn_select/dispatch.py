@@ -73,11 +73,9 @@ def dispatch(
         tensors = [each for each in (query, key, value, tensor_mask) if each is not None]
         # torch.compile's own test of type, device, dtype, sizes, strides, gradients and autocast.
         # In Python these would cost more than all the rest of a call.
-        guards = TensorGuards(
-            *tensors,
-            dynamic_dims_sizes=[list(each.shape) for each in tensors],
-            dynamic_dims_strides=[list(each.stride()) for each in tensors],
-        )
+        sizes: list[Any] = [list(each.shape) for each in tensors]
+        strides: list[Any] = [list(each.stride()) for each in tensors]
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
         form = mask if tensor_mask is None else tensor_mask.shape
         with _lock:
             if len(_known) >= _KNOWN_SHAPES:
@@ -116,8 +114,8 @@ def describe(
         raise ParametersInvalid(f"The tensors must be laid out as {layout}; got {shapes}")
     if dtype not in _FLOATS or not dtype == key.dtype == value.dtype:
         raise ParametersInvalid(
-            f"Query, key and value need one floating dtype, not {dtype}, {key.dtype} and {value.dtype}; "
-            "convert or dequantise them"
+            "Query, key and value need one floating dtype, "
+            f"not {dtype}, {key.dtype} and {value.dtype}; convert or dequantise them"
         )
     batch, heads, q_len, size = batch_heads_length_size(q_shape, layout)
     kv_batch, kv_heads, kv_len, key_size = batch_heads_length_size(k_shape, layout)

@@ -51,7 +51,8 @@ def attend(
     if not query.is_meta and torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         cast = [x.to(dtype) if x.is_floating_point() and x.itemsize < 8 else x for x in tensors]
-        query, key, value, mask = (*cast, mask)[:4]
+        query, key, value = cast[:3]
+        mask = cast[3] if isinstance(mask, Tensor) else mask
     if not is_compiling():
         return dispatch(query, key, value, mask, scale, layout, policy)
     numbers = _encode(mask) if isinstance(mask, Structure) else []

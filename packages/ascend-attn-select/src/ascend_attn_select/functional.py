@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ def scaled_dot_product_attention(
     """
     if dropout_p or (is_causal and attn_mask is not None) or query.is_nested:
         if not isinstance(attn_mask, Structure):
-            options = {"scale": scale, "enable_gqa": enable_gqa}
+            options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
             return torch_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
         if is_causal or query.ndim != 4:
             raise ParametersInvalid("A Structure needs 4-D tensors, and takes is_causal's place")

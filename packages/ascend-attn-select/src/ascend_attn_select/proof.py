@@ -32,7 +32,9 @@ class Proof:
 
     def __call__(self, mask: Tensor, flag: Tensor) -> None:
         if self._table is None:
-            differs = _differs(mask, self._structure.to_mask(*mask.shape[2:], mask.device))
+            differs = _differs(
+                mask, self._structure.to_mask(mask.size(2), mask.size(3), mask.device)
+            )
             flag.copy_(differs.int(), non_blocking=True)
             return
         # Only CUDA is sure to let a kernel write to the pinned flag.
@@ -74,18 +76,22 @@ def _reference(
 ) -> None:
     spans = table[2:].view(len(mask), -1, 2).tolist()
     structure = Structure(tuple(tuple(map(tuple, each)) for each in spans), *table[:2].tolist())
-    flag |= _differs(mask, structure.to_mask(*mask.shape[2:], mask.device))
+    flag |= _differs(mask, structure.to_mask(mask.size(2), mask.size(3), mask.device))
 
 
 def _samples() -> Iterator[Launch]:
     structure = Structure.of(key_lengths=[1100, 30], key_starts=[0, 1070], causal=True, offset=1060)
     right = structure.to_mask(41, 1100)
     additive = torch.zeros(right.shape).masked_fill(~right, -torch.inf).bfloat16()
-    changes = [(right, (0, 0, 0, 0), True), (right, (1, 0, 40, 1099), False)]
-    changes += [(right, (0, 0, 38, 1099), True)]
-    changes += [(additive, (0, 0, 0, 1061), -1e30), (additive, (1, 0, 0, 0), -1e30)]
-    changes += [(additive, (0, 0, 0, 1061), -1e4), (additive, (0, 0, 5, 5), torch.nan)]
-    for original, cell, value in changes:
+    for original, cell, value in (
+        (right, (0, 0, 0, 0), 1),
+        (right, (1, 0, 40, 1099), 0),
+        (right, (0, 0, 38, 1099), 1),
+        (additive, (0, 0, 0, 1061), -1e30),
+        (additive, (1, 0, 0, 0), -1e30),
+        (additive, (0, 0, 0, 1061), -1e4),
+        (additive, (0, 0, 5, 5), torch.nan),
+    ):
         mask = original.clone()
         mask[cell] = value
         grid, sizes = _geometry(structure, mask.shape)
@@ -111,27 +117,28 @@ def find_difference(
     TILE: tl.constexpr,
 ) -> None:
     batch, head = (tl.program_id(1) // heads).to(tl.int64), (tl.program_id(1) % heads).to(tl.int64)
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), q_len - 1)[:, None]
     mask += batch * batch_stride + head * head_stride + row.to(tl.int64) * row_stride
     lowest, highest = row + tl.load(table), row + tl.load(table + 1) + 1
     edges = table + 2 + batch * 2 * SPANS
-    wrong = tl.zeros([ROWS, TILE], tl.int1)
+    step = tl.arange(0, TILE)[None, :]
+    wrong = tl.zeros([ROWS, TILE], tl.int32)
     for at in range(0, kv_len, TILE):
-        column = at + tl.arange(0, TILE)[None, :]
         expected = tl.zeros([ROWS, TILE], tl.int1)
         filled = tl.zeros([ROWS, 1], tl.int1)
         for span in tl.static_range(SPANS):
-            start = tl.maximum(tl.load(edges + 2 * span), lowest)
-            stop = tl.minimum(tl.load(edges + 2 * span + 1), highest)
-            expected |= (column >= start) & (column < stop)
+            start = tl.maximum(tl.load(edges + 2 * span), lowest) - at
+            stop = tl.minimum(tl.load(edges + 2 * span + 1), highest) - at
+            expected |= (step >= start) & (step < stop)
             filled |= start < stop
-        inside = (row < q_len) & (column < kv_len)
-        cells = tl.load(mask + column.to(tl.int64) * key_stride, mask=inside, other=0)
-        if cells.dtype.is_floating():
-            values = cells.to(tl.float32)
-            hidden = values <= tl.where(filled, -1e9, float("-inf"))
-            wrong |= inside & ~((expected & (values == 0)) | (~expected & hidden))
+        # Cells past the last key read as hidden, which is what is expected of them.
+        cells = mask + (at + step).to(tl.int64) * key_stride
+        if mask.dtype.element_ty.is_floating():
+            values = tl.load(cells, at + step < kv_len, float("-inf")).to(tl.float32)
+            hidden = values <= tl.where(filled, -1e9, float("-inf"))  # as in _differs
+            wrong |= (~((expected & (values == 0)) | (~expected & hidden))).to(tl.int32)
         else:
-            wrong |= inside & ((cells != 0) != expected)
-    if tl.max(wrong.to(tl.int32)) > 0:
+            seen = tl.load(cells, at + step < kv_len, 0)
+            wrong |= seen.to(tl.int32) ^ expected.to(tl.int32)
+    if tl.max((wrong != 0).to(tl.int32)) > 0:
         tl.store(flag, 1)

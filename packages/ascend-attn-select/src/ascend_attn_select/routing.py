@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -84,7 +84,7 @@ class Router:
         self._allowance = _EXPLORING * max(10, work / (1e5 if p.device.type == "cpu" else 2e8))
         self._routeless: Callable[[], Tensor | None] = lambda: None  # the last such mask, weakly
 
-    def run(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    def run(self, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
         if self._routeless() is not mask:
             out = self._by_structure(query, key, value, mask)
             if out is not None:

@@ -106,17 +106,17 @@ def run_shape(s: Shape, device: torch.device) -> dict[str, dict[str, str]]:
         decode = DecodeShape(
             dtype, s.heads, s.kv_heads, s.size, s.block, s.batch, s.q, s.kv, s.window
         )
-        choice, key = choose_decode(decode, device, pin="auto"), decode.bucketed().key
-        return {key: {} if selector().table.get(device, key) else {"triton": choice.reason}}
+        choice, name = choose_decode(decode, device, pin="auto"), decode.bucketed().key
+        return {name: {} if selector().table.get(device, name) else {"triton": choice.reason}}
 
     order = s.order.upper() or layout.replace("TND", "BSND")
     kv_order = s.kv_order.upper() or order
-    tensors = [
+    query, key, value = [
         allocate(partial(noise, dtype=dtype, device=device, seed=0), shape, layout, stored)
         for shape, stored in [((s.batch, s.heads, s.q, s.size), order)]
         + 2 * [((s.batch, s.kv_heads, s.kv, s.size), kv_order)]
     ]
-    problem_with = partial(describe, *tensors, scale=None, layout=layout)
+    problem_with = partial(describe, query, key, value, scale=None, layout=layout)
     structured = problem_with(_structure(s))
     problems = [structured]
     mask: Any = structured.structure
@@ -127,7 +127,7 @@ def run_shape(s: Shape, device: torch.device) -> dict[str, dict[str, str]]:
         if account := selector().accounts.get((device, problems[0].key)):
             account.credit = math.inf  # several shapes of one bucket must not run it dry
         forget_masks()
-    dispatch(*tensors, mask, None, layout, "runtime")
+    dispatch(query, key, value, mask, None, layout, "runtime")
     keys = {p.key: bind_all(plan_for(p, "runtime").offered)[1] for p in problems}
     return keys | ({route_key(*problems): {}} if s.tensor else {})
 

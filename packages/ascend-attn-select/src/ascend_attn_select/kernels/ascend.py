@@ -29,6 +29,11 @@ def triangle(device: torch.device) -> Constant:
     return Constant(device, lambda: torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1))
 
 
+def _entry_point(name: str) -> Callable[..., Any]:
+    """`torch_npu.<name>` without its Python wrapper."""
+    return getattr(torch.ops.npu, name).default._op
+
+
 def _sparse(p: Problem) -> tuple[int, int, int]:
     """sparse_mode, pre_tokens and next_tokens."""
     s = p.structure
@@ -106,10 +111,13 @@ def _bind_fused_score(p: Problem) -> Run:
         rows, keys = _packed_ends(p, 1024)
     else:
         require(_key_lengths(p) is None, "it takes lengths only in the TND layout")
-    operator = torch.ops.npu.npu_fusion_attention.default
-    precise = 0 if p.mask is None else _FIX_EMPTY_ROWS
-    # keep_prob to sparse_mode. By position and only if needed, as parsing them costs microseconds.
-    rest = (1.0, before, after, precise, None, rows, keys, mode) if mode or rows or precise else ()
+    operator = _entry_point("npu_fusion_attention")
+    # From keep_prob on. By position and only if needed, as parsing them costs microseconds.
+    rest: tuple[Any, ...] = ()
+    if p.mask is not None:
+        rest = (1.0, before, after, _FIX_EMPTY_ROWS)
+    elif mode or rows:
+        rest = (1.0, before, after, 0, None, rows, keys, mode)
     heads, layout, scale = p.heads, p.layout, p.scale
     return _finish(
         p, lambda q, k, v, mask: operator(q, k, v, heads, layout, None, None, mask, scale, *rest)[0]
@@ -143,7 +151,7 @@ def _bind_fused_infer(p: Problem) -> Run:
         options["actual_seq_qlen"], options["actual_seq_kvlen"] = _packed_ends(p, 4096)
     elif lengths := _key_lengths(p):
         options["actual_seq_kvlen"] = lengths
-    operator = torch.ops.npu.npu_fused_infer_attention_score_v2.default
+    operator = _entry_point("npu_fused_infer_attention_score_v2")
     return _finish(p, lambda q, k, v, mask: operator(q, k, v, atten_mask=mask, **options)[0])
 
 
@@ -162,7 +170,7 @@ def _bind_prompt_flash(p: Problem) -> Run:
         options["num_key_value_heads"] = p.kv_heads
     if lengths := _key_lengths(p):
         options["actual_seq_lengths_kv"] = lengths
-    operator = torch.ops.npu.npu_prompt_flash_attention.default
+    operator = _entry_point("npu_prompt_flash_attention")
     return _finish(p, lambda q, k, v, mask: operator(q, k, v, atten_mask=mask, **options))
 
 

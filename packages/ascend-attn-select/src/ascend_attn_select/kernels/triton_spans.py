@@ -6,7 +6,8 @@ a causal mask. The structure is a table on the device, so new lengths need no ne
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import chain, pairwise
 
 import torch
@@ -22,7 +23,6 @@ from ascend_core.language import tl
 
 _FAR = 2**29
 _MAX_PROGRAMS = 65535
-_STRIDES = [f"{tensor}_{axis}" for tensor in "qkvo" for axis in ("batch", "head", "token")]
 
 
 def _table(p: Problem) -> list[list[int]]:
@@ -53,9 +53,13 @@ def _geometry(
     return (-(-rows // sizes["ROWS"]), kv_heads, len(table)), sizes
 
 
-def _strides(*tensors: Tensor) -> list[int]:
-    """In units of 8, which tells the compiler that rows are aligned whatever the lengths."""
-    return [stride >> 3 for tensor in tensors for stride in tensor.stride()[:3]]
+def _numbers(table: list[list[int]], strides: Iterable[tuple[int, ...]]) -> list[int]:
+    """What the kernel reads. Strides are in it, since each argument adds to a launch's host time.
+
+    They count in eights, which tells the compiler that rows are aligned.
+    """
+    longest_first = sorted(table, key=lambda row: sum(row[5::2]) - sum(row[6::2]))
+    return [*(n >> 3 for each in strides for n in each[:3]), *chain(*longest_first)]
 
 
 def _bind(p: Problem) -> Run:
@@ -69,14 +73,17 @@ def _bind(p: Problem) -> Run:
     programs = torch.Size(grid).numel() if p.device.type == "npu" else max(grid[1:])
     require(programs <= _MAX_PROGRAMS, f"it would need over {_MAX_PROGRAMS} programs")
     require(attend_spans.usable(p.device), "Triton is not available, or it failed its check")
-    on_device = Constant(p.device, lambda: upload([*chain(*table)], p.device))
     launch, scale = attend_spans.jit[grid], p.scale
+
+    @cache
+    def numbers(*strides: tuple[int, ...]) -> Constant:
+        return Constant(p.device, lambda: upload(_numbers(table, strides), p.device))
 
     def run(query: Tensor, key: Tensor, value: Tensor, _: None) -> Tensor:
         out = torch.empty_like(query)
-        tensors = (query, key, value, out)
+        on_device = numbers(query.stride(), key.stride(), value.stride(), out.stride())()
         with launching_on(p.device):
-            launch(*tensors, on_device(), scale, *_strides(*tensors), **sizes)
+            launch(query, key, value, out, on_device, scale, **sizes)
         return out
 
     return run
@@ -90,11 +97,10 @@ def _reference(
     out: Tensor,
     table: Tensor,
     scale: float,
-    *_strides: int,
     **_sizes: int,
 ) -> None:
     column = torch.arange(key.shape[2], device=key.device)
-    for batch, top, bottom, first, last, *edges in table.view(grid[2], -1).tolist():
+    for batch, top, bottom, first, last, *edges in table[12:].view(grid[2], -1).tolist():
         real = torch.zeros_like(column, dtype=torch.bool)
         for start, stop in zip(edges[::2], edges[1::2], strict=True):
             real[start:stop] = True
@@ -115,11 +121,11 @@ def _samples() -> Iterator[Launch]:
         key, value = torch.randn(2, 2, 2, 200, 128).to(dtype)
         tensors = (query, key, value, torch.zeros_like(query))
         grid, sizes = _geometry(table, 4, 2, 128)
-        numbers = torch.tensor(table, dtype=torch.int32)
-        yield Launch(grid, (*tensors, numbers, 0.09, *_strides(*tensors)), sizes)
+        numbers = torch.tensor(_numbers(table, [each.stride() for each in tensors])).int()
+        yield Launch(grid, (*tensors, numbers, 0.09), sizes)
 
 
-@kernel(_reference, _samples, do_not_specialize=_STRIDES)
+@kernel(_reference, _samples)
 def attend_spans(
     query: tl.tensor,
     key: tl.tensor,
@@ -127,18 +133,6 @@ def attend_spans(
     out: tl.tensor,
     table: tl.tensor,
     scale: tl.tensor,
-    q_batch: tl.tensor,
-    q_head: tl.tensor,
-    q_token: tl.tensor,
-    k_batch: tl.tensor,
-    k_head: tl.tensor,
-    k_token: tl.tensor,
-    v_batch: tl.tensor,
-    v_head: tl.tensor,
-    v_token: tl.tensor,
-    o_batch: tl.tensor,
-    o_head: tl.tensor,
-    o_token: tl.tensor,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -146,7 +140,11 @@ def attend_spans(
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    table += tl.program_id(2) * (5 + 2 * SPANS)
+    q_batch, q_head, q_token = tl.load(table), tl.load(table + 1), tl.load(table + 2)
+    k_batch, k_head, k_token = tl.load(table + 3), tl.load(table + 4), tl.load(table + 5)
+    v_batch, v_head, v_token = tl.load(table + 6), tl.load(table + 7), tl.load(table + 8)
+    o_batch, o_head, o_token = tl.load(table + 9), tl.load(table + 10), tl.load(table + 11)
+    table += 12 + tl.program_id(2) * (5 + 2 * SPANS)
     batch, top, bottom = tl.load(table).to(tl.int64), tl.load(table + 1), tl.load(table + 2)
     first, last = tl.load(table + 3), tl.load(table + 4)
     kv_head = tl.program_id(1).to(tl.int64)
