@@ -1,4 +1,4 @@
-"""Every route on every chip. These run in child processes: importing a vendor backend is for good."""
+"""Every route on every chip. In child processes, because a vendor backend cannot be unloaded."""
 
 import importlib
 import multiprocessing
@@ -162,9 +162,9 @@ def vendor_behaviours(route, folder):
     assert sized(x).tolist() == [2, 2]
 
     generator = sys.modules[f"{route}._acl_concrete_graph.fx2acl_converter"].AclConcreteGraph
-    with mock.patch.object(generator, "codegen", side_effect=ImportError("inside")):
-        with pytest.raises(Exception, match="inside"):
-            compiled(lambda x: x + 1, "failed")
+    failing = mock.patch.object(generator, "codegen", side_effect=ImportError("inside"))
+    with failing, pytest.raises(Exception, match="inside"):
+        compiled(lambda x: x + 1, "failed")
     graph_class = vendor.npu_fx_compiler._CompiledFxGraph
     with mock.patch.object(graph_class, "get_code", lambda self: lambda x: (x + 7,)):
         function, key = compiled(lambda x: x + 7, "runner")

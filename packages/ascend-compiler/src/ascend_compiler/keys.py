@@ -53,7 +53,7 @@ def describe(inputs: Sequence[Any]) -> str:
     def one(value: Any) -> str:
         if isinstance(value, torch.Tensor):
             layout = [*value.shape, *value.stride()] if value.layout == torch.strided else []
-            return f"{value.dtype} {value.device!r} {' '.join(map(number, layout))}"
+            return f"{value.dtype} {value.device!r} {value.requires_grad} {[*map(number, layout)]}"
         if isinstance(value, (*_SYMBOLIC, int, float, str, type(None))):
             return number(value)
         return type(value).__name__  # opaque, such as vLLM's layer names

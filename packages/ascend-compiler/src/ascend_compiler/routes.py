@@ -14,6 +14,7 @@ from ascend_compiler.aliasing import aliases, is_written
 from ascend_compiler.nodes import aten, has_effects, name_of
 from ascend_compiler.ops import FUNCTIONS
 from ascend_compiler.options import Options, Route
+from ascend_compiler.slices import columns
 from ascend_compiler.source import Source, render
 from ascend_compiler.tracing import pretending
 
@@ -92,7 +93,12 @@ def _writes_inputs(graph: fx.Graph) -> bool:
 
 def _plain(module: fx.GraphModule) -> Source:
     for node in module.graph.nodes:
-        if node.target in _METHODS:
+        if node.target is aten.reshape.default and node.args[1]:
+            node.args = (node.args[0], *node.args[1])
+        if (found := columns(node)) and found[1] <= found[2]:
+            x, start, stop = found
+            node.op, node.target, node.args = "call_method", "narrow", (x, -1, start, stop - start)
+        elif node.target in _METHODS:
             node.op, node.target = "call_method", _METHODS[node.target]
         else:
             node.target = FUNCTIONS.get(node.target) or _BINDINGS.get(node.target, node.target)

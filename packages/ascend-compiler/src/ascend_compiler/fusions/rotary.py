@@ -10,10 +10,10 @@ from torch._inductor.pattern_matcher import Match, PatternExpr
 from torch.fx import Node
 
 from ascend_compiler.fusing import Replacements, Site, fusion
-from ascend_compiler.fusions.halves import columns, whole_of
 from ascend_compiler.fusions.rope_call import NO_NORMS, Rope
 from ascend_compiler.matching import AnyOf, Call, either_way
 from ascend_compiler.nodes import aten, is_tensor, known, npu, same_shape, val
+from ascend_compiler.slices import columns, whole_of
 
 
 def _joined(first: PatternExpr, second: PatternExpr, dim: str) -> PatternExpr:

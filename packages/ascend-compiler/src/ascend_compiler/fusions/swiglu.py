@@ -7,11 +7,11 @@ from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node
 
 from ascend_compiler.fusing import Replacements, Site, fusion
-from ascend_compiler.fusions.halves import whole_of
 from ascend_compiler.kernels.swiglu import swiglu_kernel
 from ascend_compiler.matching import AnyOf, Call, either_way
 from ascend_compiler.nodes import aten, known, npu, same_shape, val
 from ascend_compiler.ops import SWIGLU
+from ascend_compiler.slices import whole_of
 
 _SILU = AnyOf(
     Call("aten::silu", K("gate")),

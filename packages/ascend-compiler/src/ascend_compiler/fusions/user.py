@@ -96,7 +96,7 @@ def _rewrite(pattern: Pattern, site: Site, **captured: Any) -> Replacements | No
     new, old = nodes[graph.output_node().args[0][0]], val(site.anchor)
     if val(new).dtype != old.dtype or not same_shape(val(new).shape, old.shape):
         raise ValueError(
-            f"Pattern {pattern.name!r}: replace gives {val(new).dtype} {list(val(new).shape)} where "
-            f"search gives {old.dtype} {list(old.shape)}. Refuse such inputs with `when`."
+            f"Pattern {pattern.name!r}: replace gives {val(new).dtype} {list(val(new).shape)} "
+            f"where search gives {old.dtype} {list(old.shape)}. Refuse such inputs with `when`."
         )
     return {site.anchor: new}

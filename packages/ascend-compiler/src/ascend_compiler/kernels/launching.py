@@ -1,6 +1,7 @@
 """Grids, block sizes and row layouts that the kernels share."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,10 @@ def _programs(device: torch.device) -> int:
 def padded(size: int) -> int:
     """The next power of two, as `tl.arange` needs."""
     return 1 << (max(size, 1) - 1).bit_length()
+
+
+def contiguous(*tensors: Tensor | None) -> list[Any]:
+    return [x if x is None else x.contiguous() for x in tensors]
 
 
 def dense_rows(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compiler.kernels.launching import dense_rows, grid, padded
+from ascend_compiler.kernels.launching import contiguous, dense_rows, grid, padded
 from ascend_core import Launch, kernel
 from ascend_core.language import tl
 
@@ -66,7 +66,7 @@ def _launch(
     results = outputs(x, residual, scale)
     x = dense_rows(x.flatten(0, -2))
     residual = None if residual is None else dense_rows(residual.flatten(0, -2))
-    vectors = (v if v is None else v.contiguous() for v in (weight, bias, scale, offset))
+    vectors = contiguous(weight, bias, scale, offset)
     rows, width = x.shape
     sizes = (rows, x.stride(0), 0 if residual is None else residual.stride(0))
     constants = (divide, scale is not None and scale.numel() > 1, width, padded(width))
@@ -107,8 +107,8 @@ def _samples() -> Iterator[Launch]:
 # fmt: off
 @kernel(_reference, _samples, do_not_specialize=["rows"])
 def norm_quant_kernel(
-    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, scale: tl.tensor, offset: tl.tensor,
-    out: tl.tensor, scale_out: tl.tensor, sum_out: tl.tensor,
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    scale: tl.tensor, offset: tl.tensor, out: tl.tensor, scale_out: tl.tensor, sum_out: tl.tensor,
     eps: tl.tensor, rows: tl.tensor, x_stride: tl.tensor, residual_stride: tl.tensor,
     DIVIDE: tl.constexpr, PER_COLUMN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compiler.kernels.launching import TILE, dense_rows, grid, padded
+from ascend_compiler.kernels.launching import TILE, contiguous, dense_rows, grid, padded
 from ascend_core import Launch, kernel
 from ascend_core.language import tl
 
@@ -93,9 +93,7 @@ def _launch(
     q, k = dense_rows(q), dense_rows(k)
     tokens, q_width = q.shape
     q_heads, k_heads = q_width // head_size, k.shape[1] // head_size
-    cos, sin, positions, q_weight, k_weight = (
-        x if x is None else x.contiguous() for x in (cos, sin, positions, q_weight, k_weight)
-    )
+    cos, sin, positions, q_weight, k_weight = contiguous(cos, sin, positions, q_weight, k_weight)
     heads_in_tile = TILE // 2 // padded(head_size)
     # fmt: off
     return Launch(grid(q.device, tokens), (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compiler.kernels.launching import TILE, dense_rows, grid, padded
+from ascend_compiler.kernels.launching import TILE, contiguous, dense_rows, grid, padded
 from ascend_compiler.kernels.norm_quant import quantized
 from ascend_core import Launch, kernel
 from ascend_core.language import tl
@@ -30,7 +30,7 @@ def _launch(
     out = gate.new_empty(gate.shape, dtype=gate.dtype if scale is None else torch.int8)
     width = gate.shape[-1]
     gate, up = (dense_rows(x.flatten(0, -2)) for x in (gate, up))
-    scale, offset = (x if x is None else x.contiguous() for x in (scale, offset))
+    scale, offset = contiguous(scale, offset)
     block = min(padded(width), TILE)
     blocks = -(-width // block)
     items = gate.shape[0] * blocks
@@ -61,7 +61,8 @@ def _samples() -> Iterator[Launch]:
 @kernel(_reference, _samples, do_not_specialize=["items"])
 def swiglu_kernel(
     gate: tl.tensor, up: tl.tensor, out: tl.tensor, scale: tl.tensor, offset: tl.tensor,
-    items: tl.tensor, blocks: tl.tensor, width: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor,
+    items: tl.tensor, blocks: tl.tensor, width: tl.tensor,
+    gate_stride: tl.tensor, up_stride: tl.tensor,
     DIVIDE: tl.constexpr, PER_COLUMN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     # fmt: on
@@ -72,7 +73,7 @@ def swiglu_kernel(
         x = tl.load(gate + row * gate_stride + column, live, 0).to(tl.float32)
         y = x * tl.sigmoid(x) * tl.load(up + row * up_stride + column, live, 0).to(tl.float32)
         if scale is not None:
-            factor = (tl.load(scale + column, live, 1) if PER_COLUMN else tl.load(scale))
+            factor = tl.load(scale + column, live, 1) if PER_COLUMN else tl.load(scale)
             y = y / factor.to(tl.float32) if DIVIDE else y * factor.to(tl.float32)
             if offset is not None:
                 shift = tl.load(offset + column, live, 0) if PER_COLUMN else tl.load(offset)

@@ -55,8 +55,8 @@ class AscendCompiler(CompilerInterface):
         manager = compiler_config.get(current_platform.pass_key)
         if not isinstance(manager, AscendPassManager):
             raise ValueError(
-                f"AscendCompiler needs its pass manager in compiler_config[{current_platform.pass_key!r}]"
-                f"; the platform's get_pass_manager_cls must return {PASS_MANAGER!r}"
+                "AscendCompiler was not given its pass manager; "
+                f"the platform's get_pass_manager_cls must return {PASS_MANAGER!r}"
             )
         triton_calls.refuse_if_stale(graph)
         compiler = manager.compiler(compile_range)
