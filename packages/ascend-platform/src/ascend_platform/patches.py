@@ -73,6 +73,19 @@ def capturing_graphs() -> AbstractContextManager[None]:
 
 
 @contextmanager
+def running_without_triton() -> Iterator[None]:
+    """For the runner's life: vLLM's placeholder for Triton lacks a function that launches call."""
+    from vllm.triton_utils import HAS_TRITON, triton
+    from vllm.utils.math_utils import next_power_of_2
+
+    with ExitStack() as undo:
+        if not HAS_TRITON:
+            triton.next_power_of_2 = next_power_of_2
+            undo.callback(vars(triton).pop, "next_power_of_2", None)
+        yield
+
+
+@contextmanager
 def _replaced(*changes: tuple[str, str, object]) -> Iterator[None]:
     # All imports first: a module imported half-way would copy a replacement and keep it.
     targets = [(import_module(module), name, value) for module, name, value in changes]

@@ -1,7 +1,7 @@
 """vLLM's model runner, on an NPU."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,8 @@ _BYTES_PER_GRAPH = 256 << 10
 
 class AscendRunner(GPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        self._until_shutdown = ExitStack()
+        self._until_shutdown.enter_context(patches.running_without_triton())
         with patches.building_runner():
             super().__init__(vllm_config, device)
         # Outputs are small, and on a second stream the memory of those that nobody waits for
@@ -89,3 +91,4 @@ class AscendRunner(GPUModelRunner):
     def shutdown(self) -> None:
         self.steady = None
         super().shutdown()
+        self._until_shutdown.close()
