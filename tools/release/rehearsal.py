@@ -1,0 +1,72 @@
+"""Builds the distributions, and tries one as a user gets it: installed, outside the checkout."""
+
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+
+from release.workspace import Package, ReleaseError
+
+# What an example may see of the environment: where programs, models and certificates are.
+_KEPT = ("PATH", "HOME", "HF_", "SSL_", "REQUESTS_", "UV_", "OMP_")
+_LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def build(root: Path, out: Path) -> None:
+    """An sdist of every package, and a wheel made from that sdist."""
+    _run(["uv", "build", "--quiet", "--all-packages", "--no-sources", "--out-dir", out], root)
+
+
+def wheel(package: Package, built: Path) -> Path:
+    return next(built.glob(f"{package.name.replace('-', '_')}-{package.version}-*.whl"))
+
+
+def uploads(package: Package, built: Path) -> list[Path]:
+    """The index refuses a wheel built for one machine's libc, so such a package ships as source."""
+    files = built.glob(f"{package.name.replace('-', '_')}-{package.version}[-.]*")
+    return sorted(file for file in files if "-linux_" not in file.name)
+
+
+def install(root: Path, built: Path, wanted: Sequence[Package], folder: Path) -> Path:
+    """A new environment with these packages and what they declare. Returns its `bin` folder."""
+    settings = tomllib.loads((root / "pyproject.toml").read_text("utf-8"))["tool"]["uv"]
+    # Siblings are named by file, so that an index cannot supply a stranger's package of that name.
+    siblings = [f"{file.name.split('-')[0]} @ {file.as_uri()}" for file in built.glob("*.whl")]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "constraints.txt").write_text(
+        "\n".join(settings["constraint-dependencies"] + siblings)
+    )
+    (folder / "excludes.txt").write_text("\n".join(settings["exclude-dependencies"]))
+    _run(["uv", "venv", "--quiet", "--python", sys.executable], folder)
+    options = ["--constraints", "constraints.txt", "--excludes", "excludes.txt"]
+    options += ["--exclude-newer", settings["exclude-newer"], "--python", ".venv"]
+    wheels = [wheel(package, built) for package in wanted]
+    _run(["uv", "pip", "install", "--quiet", *options, *wheels], folder)
+    return folder / ".venv" / "bin"
+
+
+def run_example(package: Package, programs: Path) -> str:
+    """The output of the README's Python example, run on the simulator if that is installed."""
+    readme = (package.folder / "README.md").read_text("utf-8")
+    if not (example := re.search(r"^```python\n(.*?)^```", readme, flags=re.M | re.S)):
+        raise ReleaseError(f"The README of {package.name} has no Python example.")
+    folder = programs.parent.parent
+    (folder / "example.py").write_text(example[1], "utf-8")
+    simulator = [path for path in [programs / "ascend-sim"] if path.exists()]
+    env = {name: value for name, value in os.environ.items() if name.startswith(_KEPT)}
+    env |= _LOOPBACK | {"XDG_CACHE_HOME": str(folder), "HF_HOME": _model_cache()}
+    return _run([*simulator, programs / "python", "example.py"], folder, env)
+
+
+def _model_cache() -> str:
+    return os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+
+
+def _run(command: Sequence[str | Path], folder: Path, env: dict[str, str] | None = None) -> str:
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise ReleaseError(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
