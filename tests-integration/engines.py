@@ -62,15 +62,22 @@ def engine(model, env=(), **options):
     from vllm.distributed import cleanup_dist_env_and_memory
 
     with mock.patch.dict(os.environ, PINNED | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | dict(env)):
-        llm = LLM(model, **SMALL_ENGINE | options)
+        with _without_collecting():
+            llm = LLM(model, **SMALL_ENGINE | options)
         try:
             yield llm
         finally:
-            llm.llm_engine.engine_core.shutdown()
-            del llm
-            cleanup_dist_env_and_memory()
+            with _without_collecting():
+                llm.llm_engine.engine_core.shutdown()
+                del llm
+                cleanup_dist_env_and_memory()
             torch.compiler.reset()
             gc.collect()
+
+
+def _without_collecting():
+    """vLLM's six full collections are half of a tiny engine's cost."""
+    return mock.patch.object(gc, "collect", lambda *generation: 0)
 
 
 def runner_of(llm):

@@ -1,16 +1,10 @@
 """The README's command, with a real model, through the `openai` client."""
 
 import os
-import signal
-import socket
-import subprocess
-import sys
-import time
-from pathlib import Path
 
-import httpx
 import pytest
 from engines import SMOL, assert_greedy, engine, generate, reference
+from servers import served
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 # SmolLM2 is served in bfloat16, whose steps at its logits of 16 to 32 are 0.125.
@@ -26,29 +20,10 @@ def judge():
 def client(tmp_path_factory):
     from openai import OpenAI
 
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    log = tmp_path_factory.mktemp("server") / "log"
-    vllm = Path(sys.executable).with_name("vllm")
-    with log.open("w") as file:
-        server = subprocess.Popen(
-            [vllm, "serve", SMOL, "--host", "127.0.0.1", "--port", str(port)],
-            stdout=file,
-            stderr=file,
-            start_new_session=True,
-        )
-    try:
-        while True:
-            assert server.poll() is None, log.read_text()
-            try:
-                httpx.get(f"http://127.0.0.1:{port}/health").raise_for_status()
-                break
-            except httpx.TransportError:
-                time.sleep(0.5)
-        yield OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
-    finally:
-        os.killpg(server.pid, signal.SIGTERM)
-        server.wait()
+    # The `ascend-sim` command sets the same default.
+    env = os.environ | {"ASCEND_ATTN_DECODE": "vendor"}
+    with served(SMOL, [], tmp_path_factory.mktemp("server") / "log", env) as web:
+        yield OpenAI(base_url=str(web.base_url.join("/v1")), api_key="none")
 
 
 def test_chat_streamed_and_whole(client):
