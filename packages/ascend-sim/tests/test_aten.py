@@ -98,3 +98,11 @@ def test_a_seed_repeats_a_draw(npu, case):
 
     assert torch.equal(draw(1), draw(1))
     assert not torch.equal(draw(1), draw(2))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_product_with_a_large_weight(npu, rows):
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randint(-2, 3, (n, 512), generator=generator) for n in (rows, 1024))
+    product = F.linear(x.bfloat16().to(npu), weight.bfloat16().to(npu))
+    assert torch.equal(product.cpu(), (x @ weight.t()).bfloat16())

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -127,6 +127,9 @@ class Aten(Operator):
         if self.random:
             compute = _seeded(Draw(compute, views, options))
 
+        heavy = self.multiplies and any(o.end - o.start > _LARGE_WEIGHT for o in reads)
+        if heavy and result.itemsize == 2 and result.shape[:-1].numel() == 1:
+            compute = partial(_without_onednn, compute)
         outputs = self.outputs
 
         def run() -> None:
@@ -138,7 +141,7 @@ class Aten(Operator):
 
         task = Task(self.name, run, reads, writes, sparse)
         # Streaming weights empties the CPU's caches, so the launches run faster all together.
-        task.late |= self.multiplies and any(o.end - o.start > _LARGE_WEIGHT for o in reads)
+        task.late |= heavy
         return task
 
 
@@ -262,6 +265,16 @@ def _store(target: Any, value: Any) -> None:
             target.copy_(value.reshape(target.shape))
         else:  # What a backend saves for its own backward pass differs from the CPU's.
             operators.poison(target)
+
+
+def _without_onednn(multiply: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """For one 16-bit row, torch's own kernel takes about half the time."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return multiply(*args, **kwargs)
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
 
 
 def _seeded(draw: Draw) -> Draw:

@@ -95,6 +95,8 @@ def environment(**options: Any) -> dict[str, str]:
 
     variables = {k: v for k, v in os.environ.items() if not _CANN_VARIABLES.fullmatch(k)}
     variables |= {"ASCEND_HOME_PATH": str(_HOME), "ASCEND_OPP_PATH": str(_HOME / "opp")}
+    if not settings.timing:  # Page faults would cost more than the arithmetic on large temporaries.
+        variables.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     variables[VARIABLE] = json.dumps(asdict(settings), default=os.path.abspath)
     for name, first in (("PYTHONPATH", [BOOT]), ("LD_LIBRARY_PATH", [])):
         folders = variables.pop(name, "").split(os.pathsep)
