@@ -16,6 +16,14 @@ def int_list(values: list[int]) -> Any:
     return torch._C.ScriptList(values or [0])  # type: ignore[attr-defined]
 
 
+class UpperBounds(list[int]):
+    """Lengths whose `exact` values are worth waiting for only if an operator needs them."""
+
+    def __init__(self, bounds: list[int], exact: Callable[[], list[int]]) -> None:
+        super().__init__(bounds)
+        self.exact = exact
+
+
 class HostLengths:
     """The lengths of the step that is about to run. Graphs read them at each replay."""
 
@@ -25,8 +33,9 @@ class HostLengths:
 
     def argument(self) -> Any:
         """`values`, converted once for all layers."""
-        if self._converted[0] is not self.values:
-            self._converted = self.values, int_list(self.values)
+        if self._converted[0] is not (values := self.values):
+            exact = values.exact() if isinstance(values, UpperBounds) else values
+            self._converted = values, int_list(exact)
         return self._converted[1]
 
 

@@ -1,10 +1,29 @@
-"""Gives vLLM's per-request values a fixed device address, so that graphs can read them."""
+"""Values that cross between host and device at fixed addresses, which graphs can use."""
+
+import itertools
 
 import numpy as np
 import torch
+from torch_npu import npu
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
 from ascend_uva_buffer import UvaBuffer
+
+
+class Downloads:
+    """Copies `source` to the host without waiting. A copy lasts until `depth` more have started."""
+
+    def __init__(self, source: torch.Tensor, depth: int, stream: npu.Stream) -> None:
+        self.source, self.stream = source, stream
+        hosts = [torch.zeros_like(source, device="cpu").pin_memory() for _ in range(depth)]
+        self.landings = itertools.cycle([(host, host.numpy(), npu.Event()) for host in hosts])
+
+    def start(self) -> tuple[np.ndarray, npu.Event]:
+        """The array holds the values once the event has passed."""
+        host, values, arrived = next(self.landings)
+        host.copy_(self.source, non_blocking=True)
+        arrived.record(self.stream)
+        return values, arrived
 
 
 class _FixedPool:

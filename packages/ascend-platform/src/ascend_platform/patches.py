@@ -33,6 +33,8 @@ def building_runner() -> AbstractContextManager[None]:
     from ascend_platform.pipeline import PPHandler
     from ascend_platform.quantisation.biases import initialize_described_model
     from ascend_platform.sampler import Sampler
+    from ascend_platform.speculation.runner import new_drafter
+    from ascend_platform.speculation.verifier import Verifier
     from ascend_uva_buffer import UvaBuffer, default_mode
 
     return _replaced(
@@ -45,6 +47,8 @@ def building_runner() -> AbstractContextManager[None]:
         (f"{_GPU}.model_runner", "ModelCudaGraphManager", GraphManager),
         (f"{_GPU}.model_runner", "PPHandler", PPHandler),
         (f"{_GPU}.model_runner", "Sampler", Sampler),
+        (f"{_GPU}.model_runner", "RejectionSampler", Verifier),
+        (f"{_GPU}.model_runner", "init_speculator", new_drafter),
         # There is no hook between building a model and loading its weights.
         ("vllm.model_executor.model_loader.base_loader", "initialize_model", initialize_described_model),
     )

@@ -23,6 +23,8 @@ _BYTES_PER_GRAPH = 256 << 10
 
 
 class AscendRunner(GPUModelRunner):
+    steady_class = SteadyDecode
+
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         self._until_shutdown = ExitStack()
         self._until_shutdown.enter_context(patches.running_without_triton())
@@ -64,7 +66,7 @@ class AscendRunner(GPUModelRunner):
         if not (self.cudagraph_manager.graphs and can_run_steadily(self)):
             return used
         free_before = npu.mem_get_info()[0]
-        steady = SteadyDecode(self)
+        steady = self.steady_class(self)
         steady.capture()
         npu.empty_cache()
         if not profile_only:

@@ -5,7 +5,6 @@ go on decoding, a step is three replays (inputs, model, sampling) and one downlo
 The host uploads only a change of batch or a new KV block.
 """
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +23,7 @@ from ascend_platform import lora
 from ascend_platform.attention.metadata import PagedBuilder
 from ascend_platform.graph_manager import metadata_builders
 from ascend_platform.graphs import Graph
+from ascend_platform.host_buffers import Downloads
 from ascend_platform.runner_kernels.own import start_decode
 from ascend_platform.sampler import EXAMPLES, Sampler, Work
 from ascend_uva_buffer import UvaBuffer
@@ -44,7 +44,6 @@ def can_run_steadily(runner: Any) -> bool:
             or runner.model_state.rope_state
             or runner.batch_sharder
             or runner.aux_output_connector
-            or config.speculative_config
             or config.kv_transfer_config
             or config.parallel_config.enable_eplb
             or config.observability_config.cudagraph_metrics
@@ -67,20 +66,18 @@ class _Tokens(AsyncModelRunnerOutput):
 
 
 class SteadyDecode:
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, columns: int = 1) -> None:
         self.runner = runner
+        self.width = runner.decode_query_len  # tokens of one request in a step
         self.builders = metadata_builders(runner.attn_groups)
         capacity = runner.max_num_reqs
         # For each place in the batch: the state row to write (-1 for padding), the row to read
         # (padding borrows a live one), and the number of live places up to it.
         self.places = UvaBuffer((3, capacity), torch.int64, runner.device, zero_copy=False)
-        self.tokens = torch.zeros(capacity, 1, dtype=torch.int64, device=runner.device)
+        self.tokens = torch.zeros(capacity, columns, dtype=torch.int64, device=runner.device)
         # The engine reads a step's tokens before it starts more than this many further steps.
-        landings = [
-            torch.zeros_like(self.tokens, device="cpu").pin_memory()
-            for _ in range(runner.vllm_config.max_concurrent_batches + 1)
-        ]
-        self.landings = itertools.cycle([(host, host.numpy(), npu.Event()) for host in landings])
+        depth = runner.vllm_config.max_concurrent_batches + 1
+        self.downloads = Downloads(self.tokens, depth, runner.main_stream)
         self.starters: dict[int, Graph] = {}
         self.finishers: dict[tuple[int, Work], Graph] = {}
         self.batches: list[InputBatch] = []  # the graphs read their tensors
@@ -92,7 +89,7 @@ class SteadyDecode:
         runner, manager = self.runner, self.runner.cudagraph_manager
         self._place(np.empty(0, dtype=np.int64))
         sizes = sorted(
-            {desc.num_tokens for desc in manager.graphs if desc.num_reqs == desc.num_tokens}
+            {d.num_reqs for d in manager.graphs if d.num_reqs * self.width == d.num_tokens}
         )
         self.batches = [self._batch(size) for size in sizes]
 
@@ -117,7 +114,7 @@ class SteadyDecode:
         cached = step.scheduled_cached_reqs
         if (
             step.scheduled_new_reqs
-            or not 0 < len(cached.req_ids) == step.total_num_scheduled_tokens
+            or not 0 < len(cached.req_ids) * self.width == step.total_num_scheduled_tokens
         ):
             self.req_ids = None
             return False
@@ -129,7 +126,7 @@ class SteadyDecode:
         if any(cached.new_block_ids) or step.kv_cache_block_copies or step.new_block_ids_to_zero:
             runner.update_requests(step)
             runner.block_tables.apply_staged_writes()
-        lengths = [computed + 1 for computed in cached.num_computed_tokens] + self.padding
+        lengths = self._lengths(cached.num_computed_tokens)
         for builder in self.builders:
             builder.lengths.values = lengths
         self.starter.replay()
@@ -142,10 +139,11 @@ class SteadyDecode:
         assert self.req_ids is not None
         self.started = False
         self.finisher.replay()
-        host, tokens, arrived = next(self.landings)
-        host.copy_(self.tokens, non_blocking=True)
-        arrived.record(self.runner.main_stream)
-        return _Tokens(self.req_ids, tokens, arrived)
+        return _Tokens(self.req_ids, *self.downloads.start())
+
+    def _lengths(self, computed: list[int]) -> list[int]:
+        width = self.width
+        return [tokens + width for tokens in computed] + self.padding
 
     def _regroup(self, step: SchedulerOutput) -> bool:
         runner, cached = self.runner, step.scheduled_cached_reqs
@@ -159,11 +157,11 @@ class SteadyDecode:
         if work == Work.VARYING or count > max(self.starters):
             return False
         adapters = lora.activate(runner, cached.req_ids, rows)
-        desc = manager.dispatch(count, count, 1, adapters, max_query_len=1)
-        self.starter = self.starters[desc.num_tokens]
+        desc = manager.dispatch(count, count * self.width, self.width, adapters, self.width)
+        self.starter = self.starters[desc.num_reqs]
         self.run_model = partial(manager.run_fullgraph, desc)
-        self.finisher = self.finishers[desc.num_tokens, work]
-        self.padding = [1] * (desc.num_tokens - count)
+        self.finisher = self.finishers[desc.num_reqs, work]
+        self.padding = [self.width] * (desc.num_reqs - count)
         self.req_ids = cached.req_ids
         self._place(rows)
         return True

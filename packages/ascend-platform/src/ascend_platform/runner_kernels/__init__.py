@@ -13,12 +13,21 @@ from vllm.triton_utils.dispatcher import register_kernels
 from ascend_attn_select.paged.triton_kernels import attend_pages, merge_splits
 from ascend_core import Kernel, check_kernels
 from ascend_platform.engine_config import compiler
-from ascend_platform.runner_kernels import batch, gumbel, images, logits, logprobs, own, thinking
+from ascend_platform.runner_kernels import (
+    batch,
+    drafts,
+    gumbel,
+    images,
+    logits,
+    logprobs,
+    own,
+    thinking,
+)
 from ascend_platform.runner_kernels.twin import Twin
 
 KERNELS = [
     value
-    for module in (batch, gumbel, images, thinking, logits, logprobs, own)
+    for module in (batch, drafts, gumbel, images, thinking, logits, logprobs, own)
     for value in vars(module).values()
     if isinstance(value, Kernel)
 ]
