@@ -1,11 +1,20 @@
 """ascend-compiler inside real engines."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
+import torch
+import torch.nn.functional as F
 from engines import assert_greedy, checkpoint, engine, generate, prompts, reference
+from vllm import distributed
 from vllm.compilation.counter import compilation_counter
+from vllm.config import VllmConfig, set_current_vllm_config
 
 import ascend_compiler
 import ascend_sim
+from ascend_compiler.vllm.passes import AscendPassManager
+from ascend_core import mismatch
 
 LAYERS = 8  # more than any kernel runs outside the layers in one step
 PER_LAYER = {"aclnnAddRmsNorm": 2, "aclnnMatmul": 4, "rope_kernel": 1, "aclnnSwiGlu": 1}
@@ -37,7 +46,7 @@ def kernels_per_layer(llm):
 @pytest.mark.parametrize(("family", "keeps_its_trace"), [("qwen3", True), ("llama", False)])
 def test_nine_kernels_a_layer_and_a_warm_start_compiles_nothing(tmp_path, family, keeps_its_trace):
     model = checkpoint(tmp_path, family, num_hidden_layers=LAYERS, head_dim=128)
-    with engine(model, compilation_config=dict(DECODE_ONLY)) as llm:
+    with engine(model, max_num_seqs=2, compilation_config=dict(DECODE_ONLY)) as llm:
         cold = ascend_compiler.report(reset=True)
         check_tokens(llm, model)
         assert kernels_per_layer(llm) == PER_LAYER | {"attention": 1}
@@ -48,7 +57,7 @@ def test_nine_kernels_a_layer_and_a_warm_start_compiles_nothing(tmp_path, family
 
     with (
         compilation_counter.expect(num_aot_artifacts_loaded=int(keeps_its_trace)),
-        engine(model, compilation_config=dict(DECODE_ONLY)) as llm,
+        engine(model, max_num_seqs=2, compilation_config=dict(DECODE_ONLY)) as llm,
     ):
         check_tokens(llm, model)
     warm = ascend_compiler.report()
@@ -59,7 +68,8 @@ def on_npugraph_ex(model):
     settings = {"enable_npugraph_ex": True, "fuse_qknorm_rope": False}
     options = {
         "additional_config": {"ascend_compilation_config": settings},
-        "compilation_config": {"compile_sizes": [2], "cudagraph_capture_sizes": [2, 4]},
+        "max_num_seqs": 2,
+        "compilation_config": {"compile_sizes": [2], "cudagraph_mode": "PIECEWISE"},
     }
     reports = []
     for _ in ("cold", "warm"):
@@ -69,8 +79,51 @@ def on_npugraph_ex(model):
     return reports
 
 
-def test_ascend_compilation_config_with_a_fixed_size_and_piecewise_graphs(tmp_path):
-    # In a process of its own, because npugraph_ex cannot be unloaded.
-    cold, warm = ascend_sim.run(on_npugraph_ex, checkpoint(tmp_path, "qwen3", head_dim=128))
+def on_rank(rank, store):
+    """Which fused kernels a row-parallel layer launches, for a prefill and for a decode step."""
+    torch.npu.set_device(rank)
+    torch.manual_seed(rank)
+    with set_current_vllm_config(config := VllmConfig()):
+        distributed.init_distributed_environment(2, rank, f"file://{store}", rank, "hccl")
+        distributed.initialize_model_parallel(2)
+        (manager := AscendPassManager()).configure(config)
+
+    def layer(x, weight):
+        summed = distributed.tensor_model_parallel_all_reduce(F.linear(x, weight))
+        return summed, distributed.tensor_model_parallel_reduce_scatter(F.linear(x, weight), 0)
+
+    def backend(graph, inputs):
+        return manager.compiler().compile(graph, inputs, None)[0]
+
+    found = []
+    for tokens in (1024, 8):
+        inputs = torch.randn(tokens, 256).half().npu(), torch.randn(16, 256).half().npu()
+        with ascend_sim.count() as counts:
+            actual = torch.compile(layer, backend=backend, fullgraph=True, dynamic=False)(*inputs)
+        assert list(map(mismatch, actual, layer(*inputs))) == [None, None]
+        found.append(sum("MatmulAll" in name or "MatmulReduce" in name for name in counts.launches))
+    return found
+
+
+def in_a_child(folder):
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as ranks:
+        fused = list(ranks.map(on_rank, (0, 1), [folder / "store"] * 2))
+    return fused, on_npugraph_ex(checkpoint(folder / "model", "qwen3", head_dim=128))
+
+
+@pytest.fixture(scope="module")
+def child(tmp_path_factory):
+    """Ranks and npugraph_ex need a fresh process, and share one because importing vLLM is slow."""
+    return ascend_sim.run(in_a_child, tmp_path_factory.mktemp("compiler"), chip="a2", devices=2)
+
+
+@pytest.mark.simulator_only
+def test_vllms_collectives_overlap_their_matmuls_in_prefill_only(child):
+    assert child[0] == [[2, 0], [2, 0]]
+
+
+@pytest.mark.simulator_only
+def test_ascend_compilation_config_with_a_fixed_size_and_piecewise_graphs(child):
+    cold, warm = child[1]
     assert (cold.compiled, warm.compiled, warm.loaded) == (6, 0, 6)
     assert "rotary + KV write" not in cold.fired

@@ -68,7 +68,8 @@ def rope_and_cache(
 def _run(*args: Any) -> tuple[Tensor, Tensor]:
     launch = _launch(*args)
     if launch.grid[0]:
-        rope_kernel[launch.grid](*launch.args)
+        tuning = {"num_warps": 1} if args[0].is_cuda else {}  # sums a head without barriers
+        rope_kernel[launch.grid](*launch.args, **tuning)
     return launch.args[2], launch.args[3]
 
 
