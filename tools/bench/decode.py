@@ -39,7 +39,7 @@ def main() -> None:
         parser.error("only a real NPU can time the kernels: choose --attention triton or vendor")
 
     choices = [options.attention] if options.attention else ATTENTION
-    sides = [ours(choice, simulated and simulated.chip) for choice in choices]
+    sides = [ours(choice, simulated.chip if simulated else None) for choice in choices]
     method = Method(options.rounds, options.cpu_time, options.profile)
     results: Results = {}
     complete = True

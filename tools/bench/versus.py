@@ -66,8 +66,8 @@ def main() -> None:
         update_page(PAGE, sections)
 
     judged = verdicts(timings, results)
-    missed = [verdict for verdict in judged if verdict.missed]
-    print(*missed or ["Every target that was measured is met. The closest:", judged[-1]], sep="\n")
+    missed = [f"MISSED: {verdict}" for verdict in judged if verdict.missed]
+    print(f"{len(judged) - len(missed)} of {len(judged)} limits are met.", *missed, sep="\n")
     if not complete:
         sys.exit("Some cases did not run; their errors are above.")
     sys.exit(options.check and bool(missed))

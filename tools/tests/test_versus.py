@@ -144,8 +144,8 @@ def test_ratios_pair_the_windows_of_one_round():
 def test_the_worst_miss_comes_last():
     _, verdicts = outcome(triton=[4, 8, 16], vendor=[9, 18, 36])
     assert [str(verdict) for verdict in verdicts if verdict.missed] == [
-        "MISSED: batch-32, triton: time over the peer's is 0.4, limit 0.33",
-        "MISSED: batch-32, vendor: time over the peer's is 0.9, limit 0.5",
+        "batch-32, triton: time over the peer's is 0.4, limit 0.33",
+        "batch-32, vendor: time over the peer's is 0.9, limit 0.5",
     ]
     _, verdicts = outcome(triton=[4, 8, 16], vendor=[9, 18, 36], uploads=2)
     assert "uploads in the busiest step is 2, limit 1" in str(verdicts[-1])

@@ -28,6 +28,66 @@ QWEN3_0_6B = {
     "eos_token_id": 151645,
 }
 
+# With 32 of its 128 experts, to fit one device.
+QWEN3_30B_A3B = QWEN3_0_6B | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 32,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+}
+# With 16 of its 61 layers, 32 of its 256 experts and 16 of its 128 heads.
+DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "dtype": "bfloat16",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 16,
+    "num_nextn_predict_layers": 1,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 32,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "n_group": 8,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "routed_scaling_factor": 2.5,
+    "max_position_embeddings": 4096,
+}
+
+
+def w8a8_description() -> dict[str, str]:
+    """As in ModelSlim's DeepSeek checkpoints: static attention, and dynamic MLPs and experts."""
+    mlps = ["mlp", "mlp.shared_experts", *(f"mlp.experts.{number}" for number in range(32))]
+    attention = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj")
+    plain = ("self_attn.kv_b_proj", "mlp.gate", "embed_tokens", "eh_proj", "shared_head.head")
+    layer = {
+        **{f"self_attn.{name}": "W8A8" for name in attention},
+        **{f"{mlp}.{part}_proj": "W8A8_DYNAMIC" for mlp in mlps for part in ("gate", "up", "down")},
+        **dict.fromkeys(plain, "FLOAT"),
+    }
+    return {
+        **{f"model.layers.{n}.{name}.weight": s for n in range(17) for name, s in layer.items()},
+        **dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), "FLOAT"),
+    }
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -73,6 +133,8 @@ DEEP = SMALL.with_layers(64)
 LONG = Engine(QWEN3_0_6B, {"max_model_len": 9216})
 TWO_RANKS = Engine(QWEN3_0_6B, {"tensor_parallel_size": 2})
 SERVED = Engine(QWEN3_0_6B, served=True)
+MOE = Engine(QWEN3_30B_A3B)
+DEEPSEEK = Engine(DEEPSEEK_V3, files={"quant_model_description.json": w8a8_description()})
 RANDOM = {
     "temperature": 0.7,
     "top_k": 20,
@@ -98,6 +160,8 @@ COMPARED = [
     Case("64-layers-32", DEEP, 32),
     Case("8k-context-32", LONG, 32, prompt=(7936, 8128)),
     Case("two-ranks-32", TWO_RANKS, 32),
+    Case("moe-32", MOE, 32),
+    Case("deepseek-w8a8-32", DEEPSEEK, 32),
     Case("serve-1", SERVED, 1, steps=384),
     Case("serve-32", SERVED, 32, steps=256),
 ]

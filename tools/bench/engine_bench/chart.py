@@ -23,8 +23,8 @@ def draw(timings: Sequence[Timing], peer: str, path: Path) -> None:
         ratios = [timing.ratios(side) for timing in timings]
         whiskers = [[median(r) - min(r) for r in ratios], [max(r) - median(r) for r in ratios]]
         label, colour = _BARS[side]
-        style = {"color": colour, "label": label, "error_kw": {"linewidth": 0.8}}
-        bars = axes.barh(rows, list(map(median, ratios)), _THICKNESS, xerr=whiskers, **style)
+        medians = list(map(median, ratios))
+        bars = axes.barh(rows, medians, _THICKNESS, xerr=whiskers, color=colour, label=label)
         axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
     axes.axvline(1, color="black", linestyle="--", linewidth=1, label=peer)
     axes.set_yticks(range(len(timings)), [timing.name for timing in timings])

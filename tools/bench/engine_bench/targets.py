@@ -41,8 +41,7 @@ class Verdict:
         return self.figure / self.limit if self.limit else math.inf if self.missed else 0
 
     def __str__(self) -> str:
-        word = "MISSED" if self.missed else "met"
-        return f"{word}: {self.what} is {amount(self.figure)}, limit {self.limit:g}"
+        return f"{self.what} is {amount(self.figure)}, limit {self.limit:g}"
 
 
 def step_timings(cases: Sequence[Case], results: Results) -> list[Timing]:
