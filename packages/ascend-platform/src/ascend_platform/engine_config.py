@@ -7,7 +7,7 @@ from types import ModuleType
 from vllm.config import CompilationMode, VllmConfig
 from vllm.logger import init_logger
 
-from ascend_platform import graph_plan, mla, quantisation
+from ascend_platform import graph_plan, mla, quantisation, speculation
 from ascend_platform.attention import block_sizes, uses_atb
 from ascend_platform.refusals import refuse_graph_conflicts, refuse_unsupported
 from ascend_platform.settings import Settings, normalise
@@ -35,6 +35,7 @@ def fill_defaults(config: VllmConfig) -> None:
         compilation.mode = CompilationMode.NONE
     quantisation.configure(config)
     mla.configure(config)
+    speculation.configure(config)
     graph_plan.capture_largest_batch(config)
 
 
