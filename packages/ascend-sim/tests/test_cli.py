@@ -115,6 +115,12 @@ def test_a_program_that_never_imports_torch_loads_nothing_and_keeps_its_own_hook
     assert done.stdout == "mine\nmine\nFalse False\n"  # ascend-sim's own interpreter runs it too.
 
 
+@pytest.mark.parametrize("given", [{}, {"ASCEND_ATTN_DECODE": "triton"}])
+def test_decode_attention_is_pinned_unless_the_user_chose(given):
+    done = outside(COMMAND, "printenv", "ASCEND_ATTN_DECODE", **given)
+    assert done.stdout.strip() == given.get("ASCEND_ATTN_DECODE", "vendor")
+
+
 def test_an_installed_cann_is_kept_out(monkeypatch):
     monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", "/usr/local/Ascend/vendors")
     monkeypatch.setenv("ASCEND_HOME_PATH", "/usr/local/Ascend/cann")

@@ -40,6 +40,8 @@ def main() -> None:
             parser.error(str(error))
         os.environ.clear()
         os.environ.update(variables)
+        # ascend-attn-select would time each kernel: minutes of work that mean nothing here.
+        os.environ.setdefault("ASCEND_ATTN_DECODE", "vendor")
         os.environ.pop(ANNOUNCED, None)
         announce(from_environment())
         if not (summary or trace):
