@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from vllm.logger import init_logger
-from vllm.lora import layers
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.layers.classifier import BaseClassificationHeadWithLoRA
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
@@ -171,28 +170,6 @@ def _set_finite(set_lora: Callable[..., None], slot: int, a: Any, b: Any) -> Non
         return weight.nan_to_num(0, 0, 0)
 
     set_lora(slot, a, tree_map_only(Tensor, finite, b))
-
-
-def follow_prompts(runner: Any) -> None:
-    """vLLM would give the logits of prompt tokens the adapters of the step's samples."""
-    heads = [m for m in runner.model.modules() if isinstance(m, layers.LogitsProcessorWithLoRA)]
-    if not heads or (worker := runner.prompt_logprobs_worker) is None:
-        return
-    punica = heads[0].punica_wrapper
-
-    def by_token(compute: Callable[..., Any], logits_of: Any, hidden: Tensor, *args: Any) -> Any:
-        def logits(rows: Tensor) -> Tensor:
-            first = (rows.storage_offset() - hidden.storage_offset()) // hidden.stride(0)
-            by_sample, punica.by_sample = punica.by_sample, punica.by_token[first:]
-            try:
-                return logits_of(rows)
-            finally:
-                punica.by_sample = by_sample
-
-        return compute(logits, hidden, *args)
-
-    for name in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs"):
-        setattr(worker, name, partial(by_token, getattr(worker, name)))
 
 
 def activate(runner: Any, req_ids: list[str], rows: np.ndarray) -> int:

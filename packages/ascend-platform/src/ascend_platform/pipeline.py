@@ -20,6 +20,12 @@ class PPHandler(pp_utils.PPHandler):
         with npu_streams():
             super().broadcast_drafts(*args, **kwargs)
 
+    def receive(self, *args: Any, **kwargs: Any) -> bool:
+        # vLLM would join the broadcast only after sending the next step. Joining at once keeps
+        # one order of communication on all stages, so none depends on two HCCL calls overlapping.
+        self._broadcast_ready = False
+        return super().receive(*args, **kwargs)
+
     def _post_recv(self, recv: pp_utils.DeferredRecv) -> pp_utils.PendingRecv:
         with npu_streams():
             return super()._post_recv(recv)

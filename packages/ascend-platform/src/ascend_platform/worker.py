@@ -16,7 +16,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.utils import request_memory
 
-from ascend_platform import runner_kernels
+from ascend_platform import failures, reloading, runner_kernels
 from ascend_platform.affinity import near_npu
 from ascend_platform.platform import require_npu
 from ascend_platform.runner import AscendRunner
@@ -33,6 +33,7 @@ class AscendWorker(Worker):
         super().__init__(*args, **kwargs)
         self._sleeper = Sleeper()
         self._until_shutdown = ExitStack()
+        failures.guard(self)
 
     @property
     def sleep_mode_backend(self) -> SleepModeBackend:
@@ -48,15 +49,17 @@ class AscendWorker(Worker):
         return AscendRunner(self.vllm_config, self.device)
 
     def init_device(self) -> None:
-        self.device = self._claim_device()
+        self.device = self._choose_device()
         listed = current_platform.device_id_to_physical_device_id(self.local_rank)
         self._until_shutdown.enter_context(near_npu(self.vllm_config, listed))
         current_platform.check_if_supports_dtype(self.model_config.dtype)
+        # Before the NPU is initialised, so that the check of the kernels can fork.
+        runner_kernels.install(self.device)
+        torch_npu.npu.set_device(self.device)
         if self.model_config.enable_sleep_mode:
             self._sleeper.check_driver(self.device)
         # With JIT on, CANN would compile an operator for each new shape while serving.
         torch_npu.npu.set_compile_mode(jit_compile=False)
-        runner_kernels.install(self.device)
         logger.info_once("Host buffers: %s", str(default_mode(self.device)))
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "hccl"
@@ -68,7 +71,7 @@ class AscendWorker(Worker):
         self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
         self._init_workspace_and_model_runner()
 
-    def _claim_device(self) -> torch.device:
+    def _choose_device(self) -> torch.device:
         require_npu()
         self.local_rank: int = self.parallel_config.get_local_gpu_index(self.local_rank)
         if (assigned := self.parallel_config.assigned_physical_gpu_ids) is not None:
@@ -79,7 +82,6 @@ class AscendWorker(Worker):
                 "parallel sizes, or list more devices in ASCEND_RT_VISIBLE_DEVICES."
             )
         index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
-        torch_npu.npu.set_device(index)
         return torch.device("npu", index)
 
     @torch.inference_mode()
@@ -96,6 +98,21 @@ class AscendWorker(Worker):
         layers = self.model_runner.get_kv_cache_layer_configs().values()
         addressable = sum(2 * _MAX_PLANE_ELEMENTS * layer.spec.dtype.itemsize for layer in layers)
         return min(available, addressable) if layers else available
+
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        for model in filter(None, (self.get_model(), self.get_draft_model())):
+            reloading.keep_reloadable(model)
+
+    def reload_weights(
+        self,
+        weights_iterator: Any = None,
+        weights_path: Any = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        if not is_checkpoint_format and any(map(reloading.is_tiled, self.get_model().parameters())):
+            reloading.refuse_plain_copy()
+        super().reload_weights(weights_iterator, weights_path, is_checkpoint_format)
 
     def add_lora(self, lora_request: Any) -> bool:
         self._interrupt_steady_decode()
