@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,13 +48,13 @@ def _accept_samples() -> Iterator[Launch]:
 
 @kernel(_accept, _accept_samples)
 def accept_drafts(
-    tokens: Any,  # [requests, WIDTH]: each request's part of `sampled`
-    num_sampled: Any,  # [requests]: 1, or 0 in the middle of a prompt; accepted drafts are added
-    num_rejected: Any,  # [requests]: all the drafts; accepted ones are taken off
-    sampled: Any,  # [logits]
-    logit_starts: Any,  # [requests + 1]
-    input_ids: Any,  # each request's end with its drafts
-    starts: Any,  # [requests + 1]
+    tokens: tl.tensor,  # [requests, WIDTH]: each request's part of `sampled`
+    num_sampled: tl.tensor,  # [requests]: 1, or 0 in the middle of a prompt; accepted drafts are added
+    num_rejected: tl.tensor,  # [requests]: all the drafts; accepted ones are taken off
+    sampled: tl.tensor,  # [logits]
+    logit_starts: tl.tensor,  # [requests + 1]
+    input_ids: tl.tensor,  # each request's end with its drafts
+    starts: tl.tensor,  # [requests + 1]
     WIDTH: tl.constexpr,
 ) -> None:
     request = tl.program_id(0)
@@ -109,17 +108,17 @@ def _start_samples() -> Iterator[Launch]:
 
 @kernel(_start, _start_samples, do_not_specialize=["requests"])
 def start_drafting(
-    input_ids: Any,  # the drafter's
-    padded_rows: Any,  # [programs]: `rows`, and then -1
-    newest: Any,  # [programs]: where in `input_ids` the request's last token that stands is
-    rejected: Any,  # [programs]: `num_rejected`, and then 0
-    rows: Any,  # [requests]: state row, or -1
-    starts: Any,  # [requests + 1]
-    num_sampled: Any,
-    num_rejected: Any,
-    last_sampled: Any,  # by state row, like `next_in_prompt`
-    next_in_prompt: Any,
-    requests: Any,
+    input_ids: tl.tensor,  # the drafter's
+    padded_rows: tl.tensor,  # [programs]: `rows`, and then -1
+    newest: tl.tensor,  # [programs]: where in `input_ids` the request's last token that stands is
+    rejected: tl.tensor,  # [programs]: `num_rejected`, and then 0
+    rows: tl.tensor,  # [requests]: state row, or -1
+    starts: tl.tensor,  # [requests + 1]
+    num_sampled: tl.tensor,
+    num_rejected: tl.tensor,
+    last_sampled: tl.tensor,  # by state row, like `next_in_prompt`
+    next_in_prompt: tl.tensor,
+    requests: tl.tensor,
 ) -> None:
     """Ends each request's input with the token that the target has not read yet."""
     request = tl.program_id(0)
@@ -174,11 +173,11 @@ def _look_up_samples() -> Iterator[Launch]:
 
 @kernel(_look_up, _look_up_samples)
 def look_up_drafts(
-    drafts: Any,  # [state rows, DRAFTS]
-    rows: Any,  # [requests]: state row, or -1
-    texts: Any,  # [state rows, stride]
-    stride: Any,
-    lengths: Any,  # [state rows]
+    drafts: tl.tensor,  # [state rows, DRAFTS]
+    rows: tl.tensor,  # [requests]: state row, or -1
+    texts: tl.tensor,  # [state rows, stride]
+    stride: tl.tensor,
+    lengths: tl.tensor,  # [state rows]
     DRAFTS: tl.constexpr,
     SHORTEST: tl.constexpr,
     LONGEST: tl.constexpr,
