@@ -3,6 +3,7 @@
 Imports wait for first use, since vLLM's front end needs none of the runner's modules.
 """
 
+import gc
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
@@ -70,6 +71,8 @@ def capturing_graphs() -> AbstractContextManager[None]:
         # vLLM's own caches the stream, and sees changes only through torch.cuda.set_stream.
         (f"{_GPU}.cudagraph_utils", "current_stream", torch_npu.npu.current_stream),
         ("vllm.compilation.cuda_graph", "current_stream", torch_npu.npu.current_stream),
+        # Its two collections of the whole heap take longer than the capture.
+        (f"{_GPU}.model_runner", "freeze_gc_for_cudagraph_capture", _gc_paused),
         # vLLM's own is in its CUDA extension.
         ("vllm.utils.torch_utils", "weak_ref_tensor", borrowed),
         ("vllm.compilation.breakable_cudagraph", "weak_ref_tensor", borrowed),
@@ -86,6 +89,17 @@ def running_without_triton() -> Iterator[None]:
         if not HAS_TRITON:
             triton.next_power_of_2 = next_power_of_2
             undo.callback(vars(triton).pop, "next_power_of_2", None)
+        yield
+
+
+@contextmanager
+def _gc_paused() -> Iterator[None]:
+    """A collection inside a capture could destroy an older graph, which breaks the capture."""
+    gc.collect()  # quick, as the worker has frozen the objects that imports made
+    with ExitStack() as undo:
+        if gc.isenabled():
+            gc.disable()
+            undo.callback(gc.enable)
         yield
 
 

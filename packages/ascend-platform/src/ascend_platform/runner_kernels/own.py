@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,13 +39,13 @@ def _map_slots_samples() -> Iterator[Launch]:
 
 @kernel(_map_slots, _map_slots_samples, do_not_specialize=["table_stride", "tokens"])
 def map_slots(
-    slots: Any,  # [tokens]: where each token's key and value go, or -1 for padding
-    rows: Any,  # [requests]: state row, or -1
-    starts: Any,  # [requests + 1]
-    positions: Any,
-    table: Any,  # [state rows, blocks]
-    table_stride: Any,
-    tokens: Any,
+    slots: tl.tensor,  # [tokens]: where each token's key and value go, or -1 for padding
+    rows: tl.tensor,  # [requests]: state row, or -1
+    starts: tl.tensor,  # [requests + 1]
+    positions: tl.tensor,
+    table: tl.tensor,  # [state rows, blocks]
+    table_stride: tl.tensor,
+    tokens: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     """One program per request, and one more for the padding after them."""
@@ -96,15 +95,15 @@ def _start_decode_samples() -> Iterator[Launch]:
 
 @kernel(_start_decode, _start_decode_samples)
 def start_decode(
-    rows: Any,  # [requests]: state row, or -1 for padding
-    ends: Any,  # [requests]: live requests up to and including this one
-    num_computed: Any,
-    last_sampled: Any,
-    input_ids: Any,
-    positions: Any,
-    seq_lens: Any,
-    starts: Any,
-    is_padding: Any,
+    rows: tl.tensor,  # [requests]: state row, or -1 for padding
+    ends: tl.tensor,  # [requests]: live requests up to and including this one
+    num_computed: tl.tensor,
+    last_sampled: tl.tensor,
+    input_ids: tl.tensor,
+    positions: tl.tensor,
+    seq_lens: tl.tensor,
+    starts: tl.tensor,
+    is_padding: tl.tensor,
 ) -> None:
     """Fills the model's inputs for one new token per request, from state on the device."""
     request = tl.program_id(0)
