@@ -1,15 +1,10 @@
-"""Tiny models with experts or MLA, and their quantised forms as the real writers store them."""
+"""Tiny models with experts or MLA, and ways to judge an engine that runs one."""
 
-import json
-import os
-import re
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
 from engines import checkpoint, generate, prompts, reference, reference_logits
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 _EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 2}
 _DEEPSEEK = _EXPERTS | {
@@ -50,15 +45,17 @@ BUDGET = {"max_num_batched_tokens": 256}
 LENGTHS, COUNTS = (1, 5, 127, 129, 450, 190), (9, 14, 4, 3, 7, 5)
 
 
-def tiny(folder, model_type, **changes):
-    from safetensors.torch import save_file
-
+def tiny(folder, model_type, dtype=torch.float16, seed=0, **changes):
     path = checkpoint(folder, model_type, **MODELS.get(model_type, {}) | changes)
     file = Path(path, "model.safetensors")
     tensors = load_file(file)
+    torch.manual_seed(seed)
     for name, tensor in tensors.items():
+        tensors[name] = tensor.roll(seed).to(dtype)
         if name.endswith("e_score_correction_bias"):
             tensors[name] = torch.randn(tensor.shape) * 0.1
+        elif name.endswith("o_proj.bias"):  # vLLM's models have none
+            tensors[name].zero_()
     save_file(tensors, file, {"format": "pt"})
     return path
 
@@ -76,39 +73,39 @@ def assert_nearly_greedy(model, outputs):
     assert sum(gap > 0.1 for gap in behind) <= len(behind) // 10, behind
 
 
-def input_ranges(source):
-    judge, ranges = reference(source), {}
-    for name, module in judge.named_modules():
-        module.register_forward_pre_hook(
-            lambda _, inputs, name=name: (
-                ranges.update({name: list(map(float, inputs[0].aminmax()))})
-                if inputs and isinstance(_, torch.nn.Linear)
-                else None
-            )
-        )
-    with torch.inference_mode():
-        judge(torch.tensor(prompts(450)))
-    return ranges
+def logprob_errors(llm, model, lengths=(200, 290)):
+    """How far each prompt token's log-probability is from transformers'."""
+    from vllm import SamplingParams
+
+    judge, texts, errors = reference(model), prompts(*lengths, seed=1), []
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    outputs = llm.generate([{"prompt_token_ids": text} for text in texts], params, use_tqdm=False)
+    for text, output in zip(texts, outputs, strict=True):
+        expected = reference_logits(judge, text[:1], text[1:]).log_softmax(1)
+        for row, token, got in zip(expected, text[1:], output.prompt_logprobs[1:], strict=True):
+            errors.append(abs(got[token].logprob - float(row[token])))
+    return torch.tensor(errors)
 
 
-def modelslim(jobs):
-    """Each job is a float checkpoint, a new folder, and {pattern of module names: scheme}."""
-    listed = []
-    for source, target, rules in jobs:
-        modules = [
-            name[:-7] for name in load_file(f"{source}/model.safetensors") if name[-7:] == ".weight"
-        ]
-        schemes = {
-            m: scheme for rule, scheme in rules.items() for m in modules if re.search(rule, m)
-        }
-        ranges = input_ranges(source) if "W8A8" in rules.values() else {}
-        listed.append(
-            {"source": str(source), "target": str(target), "schemes": schemes, "ranges": ranges}
-        )
-    file = Path(jobs[0][1]).with_name("jobs.json")
-    file.write_text(json.dumps(listed))
-    # It quantises on the CPU, so it needs no simulator.
-    env = {name: os.environ[name] for name in ("HOME", "PATH")}
-    env |= {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "OMP_NUM_THREADS": "1"}
-    script = Path(__file__).with_name("modelslim_writer.py")
-    subprocess.run([sys.executable, script, file], env=env, check=True)
+def addresses(model):
+    """Of every tensor that a graph could have captured."""
+    holders = [*model.modules(), *(m.prolog for m in model.modules() if getattr(m, "prolog", None))]
+    found = [tensor.data_ptr() for tensor in model.parameters()]
+    for holder in holders:
+        tensors = {name: v for name, v in vars(holder).items() if isinstance(v, torch.Tensor)}
+        found += [tensors[name].data_ptr() for name in sorted(tensors) if tensors[name].is_npu]
+    return found
+
+
+class Counting:
+    """A worker extension, which reports the kernels that ran between two calls."""
+
+    def begin_count(self):
+        import ascend_sim
+
+        self.block = ascend_sim.count()
+        self.counts = self.block.__enter__()
+
+    def end_count(self):
+        self.block.__exit__(None, None, None)
+        return {"eager": dict(self.counts.launches), "replayed": dict(self.counts.replayed)}

@@ -17,6 +17,10 @@ def configure(config: "VllmConfig") -> None:
     if config.cache_config.prefix_match_unit:
         # vLLM would copy parts of blocks, and it does not know of our two planes.
         raise ValueError("MLA on Ascend caches whole blocks; leave --prefix-match-unit out.")
+    # Groups of layers share memory block by block, and a drafter's blocks would straddle ours.
+    if config.scheduler_config.disable_hybrid_kv_cache_manager is False:
+        raise ValueError("With MLA on Ascend, leave --no-disable-hybrid-kv-cache-manager out.")
+    config.scheduler_config.disable_hybrid_kv_cache_manager = True
     cuts = config.compilation_config.splitting_ops
     if cuts and f"vllm::{OPERATOR}" not in cuts:
         cuts.append(f"vllm::{OPERATOR}")

@@ -29,6 +29,7 @@ from ascend_platform.mla.metadata import Absorbed, LatentMetadata
 from ascend_platform.mla.prolog import Prolog, prolog_fits, takes_int8
 from ascend_platform.mla.rotary import add_angle_table, angles_of_step, rotate
 from ascend_platform.quantisation.linear import QuantisedLinear
+from ascend_platform.quantisation.packing import from_nz
 from ascend_platform.settings import Settings
 
 _PARTS = (
@@ -104,7 +105,7 @@ class AscendMLA(MultiHeadLatentAttentionWrapper):
 
     def process_weights_after_loading(self) -> None:
         """Runs again after a reload, and then refills the tensors that graphs already read."""
-        self.mla_attn.take_weight(self.kv_b_proj.weight.data)
+        self.mla_attn.take_weight(from_nz(self.kv_b_proj.weight.data))
         chip = current_chip()
         self.fused_rotary = (
             (self.kv_lora_rank, self.rope_size, self.in_pairs) == (LATENT, ROPE, True)

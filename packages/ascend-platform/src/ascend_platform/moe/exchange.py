@@ -13,9 +13,12 @@ import torch_npu
 from torch import Tensor
 from torch.nn.functional import pad
 from vllm.distributed import get_dp_group, get_ep_group, get_tp_group
+from vllm.logger import init_logger
 
 from ascend_core import current_chip
 from ascend_platform.moe.experts import Sorted
+
+logger = init_logger(__name__)
 
 _SUPERNODE = "npu_moe_distribute_dispatch_v2 across a supernode"
 # For each expert-parallel group, a second one: dispatch and combine share theirs with nothing.
@@ -48,7 +51,9 @@ class Exchange:
             sizes = moe.ep_size, moe.num_experts, moe.experts_per_token, moe.hidden_dim
             self.limit = dispatch_limit(*sizes)
         if not self.limit:
+            logger.info_once("Experts get their tokens by all-gather.")
             return
+        logger.info_once("Experts get up to %d tokens a rank by dispatch.", self.limit)
         ranks = get_ep_group()
         if ranks not in _communicators:
             _communicators[ranks] = ranks.make_sibling_device_group("dispatch")

@@ -74,7 +74,6 @@ class Experts(FusedMoEMethodBase):
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kw: Any
     ) -> Tensor:
         """For the runners that some models bring."""
-        require_plain_swiglu(layer)
         return self.run(layer, x, topk_weights, topk_ids.int())
 
     def run(
@@ -113,6 +112,10 @@ class FloatExperts(Experts, UnquantizedFusedMoEMethod):
         wanted = Settings.of(get_current_vllm_config()).weight_nz_mode == 2
         self.nz = wanted or current_chip().needs_nz_weights
 
+    def create_weights(self, layer: Any, **sizes: Any) -> None:
+        refuse_unsupported(layer)
+        super().create_weights(layer, **sizes)
+
     def process_weights_after_loading(self, layer: Any) -> None:
         """The checkpoint's layout stays, so there is nothing that a reload could do twice."""
         if self.nz:
@@ -124,7 +127,7 @@ class FloatExperts(Experts, UnquantizedFusedMoEMethod):
         return rows._replace(x=x).times(layer.w2_weight.mT)
 
 
-def require_plain_swiglu(layer: Any) -> None:
+def refuse_unsupported(layer: Any) -> None:
     moe = layer.moe_config
     unsupported = {
         f"the activation {moe.activation.value}": moe.activation.value != "silu",
@@ -134,5 +137,11 @@ def require_plain_swiglu(layer: Any) -> None:
     }
     if used := [name for name, is_used in unsupported.items() if is_used]:
         raise ValueError(f"Ascend cannot run this model: its experts use {', '.join(used)}.")
+    if moe.is_lora_enabled:
+        raise ValueError(
+            "Ascend cannot apply LoRA to experts; list other layers in --lora-target-modules."
+        )
+    if moe.moe_parallel_config.enable_eplb:
+        raise ValueError("Ascend cannot move experts between ranks; leave --enable-eplb out.")
     if moe.ep_size > 1 and layer.expert_placement_strategy != "linear":
         raise ValueError("Ascend places experts in order; leave --expert-placement-strategy out.")

@@ -13,7 +13,6 @@ from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ascend_platform.moe.exchange import Exchange
-from ascend_platform.moe.experts import require_plain_swiglu
 from ascend_platform.moe.routing import Router
 from ascend_platform.settings import Settings
 
@@ -59,13 +58,6 @@ class AscendMoE(MoERunner):
 
     def _refuse_unsupported(self) -> None:
         moe, layer, router = self.moe_config, self.routed_experts, type(self.router).__name__
-        require_plain_swiglu(layer)
-        if moe.is_lora_enabled:
-            raise ValueError(
-                "Ascend cannot apply LoRA to experts; list other layers in --lora-target-modules."
-            )
-        if moe.moe_parallel_config.enable_eplb:
-            raise ValueError("Ascend cannot move experts between ranks; leave --enable-eplb out.")
         unsupported = {
             router: router not in (*_BY_SCORE, "CustomRoutingRouter"),
             f"{layer.scoring_func} scores": layer.scoring_func not in ("softmax", "sigmoid"),

@@ -33,7 +33,7 @@ def configure(config: "VllmConfig") -> None:
     detect(config)
     quantised = config.quant_config is not None
     all_nz = Settings.of(config).weight_nz_mode == 2 or current_chip().needs_nz_weights
-    if not (quantised or (all_nz and config.model_config.is_moe)):
+    if not (quantised or all_nz):
         return
     if quantised and config.load_config.load_format in ("sharded_state", "runai_streamer_sharded"):
         raise ValueError(

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 
 from ascend_core import current_chip
-from ascend_platform.moe.experts import Experts, Sorted
+from ascend_platform.moe.experts import Experts, Sorted, refuse_unsupported
 from ascend_platform.quantisation.formats import Format, Weights
 from ascend_platform.quantisation.matmuls import WeightOnly
 from ascend_platform.quantisation.packing import pack_int4, to_nz
@@ -74,6 +74,7 @@ class _Projection:
 class QuantisedExperts(Experts):
     def __init__(self, layer: Any, gate_up: Format, down: Format) -> None:
         super().__init__(layer.moe_config)
+        refuse_unsupported(layer)
         self.schemes, chip = (gate_up, down), current_chip()
         for scheme in self.schemes:
             if not chip.has("npu_dynamic_quant"):
