@@ -1,5 +1,6 @@
 """vLLM's worker, on an NPU."""
 
+import gc
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -10,7 +11,6 @@ from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
-from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.mem_utils import MemorySnapshot, format_gib
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -21,6 +21,7 @@ from ascend_platform.affinity import near_npu
 from ascend_platform.platform import require_npu
 from ascend_platform.runner import AscendRunner
 from ascend_platform.sleep import Sleeper
+from ascend_platform.speculation.runner import SpeculativeRunner
 from ascend_uva_buffer import default_mode
 
 logger = init_logger(__name__)
@@ -46,7 +47,8 @@ class AscendWorker(Worker):
         return self._sleeper.holding(tag) if self.model_config.enable_sleep_mode else nullcontext()
 
     def _make_model_runner(self) -> AscendRunner:
-        return AscendRunner(self.vllm_config, self.device)
+        runner = SpeculativeRunner if self.speculative_config else AscendRunner
+        return runner(self.vllm_config, self.device)
 
     def init_device(self) -> None:
         self.device = self._choose_device()
@@ -65,7 +67,7 @@ class AscendWorker(Worker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "hccl"
         )
         set_random_seed(self.model_config.seed)
-        freeze_gc_heap()
+        gc.freeze()  # vLLM collects several times while it starts; this spares it the imports.
         torch_npu.npu.empty_cache()
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
@@ -95,9 +97,10 @@ class AscendWorker(Worker):
             self.available_kv_cache_memory_bytes -= graphs
             available -= graphs
             logger.info("Keeping %s GiB for graphs.", format_gib(graphs))
-        layers = self.model_runner.get_kv_cache_layer_configs().values()
-        addressable = sum(2 * _MAX_PLANE_ELEMENTS * layer.spec.dtype.itemsize for layer in layers)
-        return min(available, addressable) if layers else available
+        specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
+        # Our specs count planes as heads: K and V, or MLA's one.
+        addressable = sum(_MAX_PLANE_ELEMENTS * s.num_heads * s.dtype.itemsize for s in specs)
+        return min(available, addressable) if specs else available
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
