@@ -8,14 +8,18 @@ from vllm.config import CompilationMode, VllmConfig
 
 from ascend_platform.attention import uses_atb
 
+_RECURRENT = {"conv", "linear_attention", "mamba"}
+
 
 def refuse_unsupported(config: VllmConfig) -> None:
     if asked := [name for name, is_set in _options(config) if is_set]:
         raise ValueError(f"Not supported on Ascend: {'; '.join(asked)}. Start without that.")
     if (model := config.model_config) is None:
         return
+    # vLLM does not know of such layers in a model that it takes from transformers.
+    recurrent = _RECURRENT & set(getattr(model.hf_text_config, "layer_types", None) or ())
     kinds = {
-        "Mamba or linear-attention layers": model.is_hybrid or model.is_attention_free,
+        "Mamba or linear-attention layers": model.is_hybrid or model.is_attention_free or recurrent,
         "an encoder and a decoder with cross-attention": model.is_encoder_decoder,
         "a diffusion decoder": config.diffusion_config,
     }
