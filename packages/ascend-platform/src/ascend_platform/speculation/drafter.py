@@ -111,7 +111,8 @@ class ModelDrafter(DraftModelSpeculator):
             self._run(*self._stages()[0], size, lengths)
         else:
             across = shared and shared.num_tokens_across_dp
-            self._first_pass(batch.num_reqs, tokens, (attn_metadata, slot_mappings), across)
+            newest = self.newest[: batch.num_reqs]
+            self._predict(0, batch.positions, newest, (attn_metadata, slot_mappings), across)
         if attn_metadata is not None and num_speculative_tokens != 0:
             # Requests whose windows do not fit, those that read prompts, repeat their first draft.
             requests = min((shared or batch).num_reqs, self.max_num_tokens // self.width)
@@ -212,11 +213,8 @@ class ModelDrafter(DraftModelSpeculator):
             if step:
                 self._later_pass(step, size, each, across)
             else:
-                self._first_pass(size, tokens, each, across)
-
-    def _first_pass(self, size: int, tokens: int, attention: Attention, across: Any) -> None:
-        positions = self.target_input_buffers.positions[:tokens]
-        self._predict(0, positions, self.newest[:size], attention, across)
+                positions = self.target_input_buffers.positions[:tokens]
+                self._predict(0, positions, self.newest[:size], each, across)
 
     def _later_pass(self, step: int, size: int, attention: Attention, across: Any) -> None:
         width, limit, buffers = self.width, self.max_model_len, self.input_buffers
