@@ -1,6 +1,10 @@
 """Dense decoder families against transformers, each for what it asks of attention or rotary."""
 
+import itertools
+import random
+
 import pytest
+import torch
 from engines import (
     UNCOMPILED,
     assert_greedy,
@@ -8,6 +12,7 @@ from engines import (
     engine,
     generate,
     prompts,
+    reference,
     reference_logits,
     runner_of,
 )
@@ -43,7 +48,6 @@ FAMILIES = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(npu, tmp_path, family):
-    import torch
     from transformers import AutoModelForCausalLM
 
     from ascend_platform.attention import uses_atb
@@ -67,7 +71,6 @@ def test_family(npu, tmp_path, family):
 
 
 def assert_logprobs(llm, judge, prompt):
-    import torch
     from vllm import SamplingParams
 
     params = SamplingParams(max_tokens=3, temperature=0, logprobs=5, detokenize=False)
@@ -92,7 +95,6 @@ def assert_logprobs(llm, judge, prompt):
     ids=str,
 )
 def test_each_limit_of_the_fused_operator_is_heeded(npu, options, plain):
-    import torch
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     from ascend_platform.attention.backend import PagedAttention
@@ -106,10 +108,6 @@ def test_each_limit_of_the_fused_operator_is_heeded(npu, options, plain):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_plain_attention_equals_the_definition(npu, monkeypatch, seed):
-    import itertools
-    import random
-
-    import torch
 
     from ascend_platform.attention import plain
     from ascend_platform.attention.metadata import PagedMetadata
@@ -148,3 +146,23 @@ def test_plain_attention_equals_the_definition(npu, monkeypatch, seed):
         query.to(npu), *caches.to(npu), step, output
     )
     torch.testing.assert_close(output.cpu(), expected)
+
+
+def test_prompts_as_embeddings(npu, tmp_path):
+    from vllm import SamplingParams
+
+    model = checkpoint(tmp_path, "qwen3", head_dim=32)
+    judge, batch = reference(model), prompts(170, 9, 12)
+    table = judge.get_input_embeddings().weight.detach()
+    # Whole and in two chunks; none; and only every other token.
+    known = [place % 2 == 0 for place in range(12)]
+    mixed = {
+        "prompt_embeds": table[batch[2]] * torch.tensor(known).logical_not()[:, None],
+        "prompt_token_ids": [token * is_id for token, is_id in zip(batch[2], known, strict=True)],
+        "prompt_is_token_ids": known,
+    }
+    given = [{"prompt_embeds": table[batch[0]]}, {"prompt_token_ids": batch[1]}, mixed]
+    params = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)
+    with engine(model, max_num_seqs=3, enable_prompt_embeds=True) as llm:
+        results = llm.generate(given, params, use_tqdm=False)
+    assert_greedy(judge, batch, [list(result.outputs[0].token_ids) for result in results])

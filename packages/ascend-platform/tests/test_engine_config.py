@@ -78,7 +78,6 @@ def test_what_cannot_run_is_refused(configure, options, message):
             {},
             "--decode-context-parallel-size",
         ),
-        ({"enable_prompt_embeds": True}, {}, "--enable-prompt-embeds"),
         ({"use_fp64_gumbel": True}, {}, "--use-fp64-gumbel"),
         ({"compilation_config": {"backend": "inductor"}}, {}, "backend inductor"),
         ({"compilation_config": {"mode": 1}}, {}, "modes 1 and 2"),

@@ -10,6 +10,8 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.config.compilation import CUDAGraphCaptureDefaults
 from vllm.logger import init_logger
 
+from ascend_platform.speculation import has_draft_model
+
 logger = init_logger(__name__)
 
 # Above this many tokens a step keeps the chip busy for longer than the host needs to launch it.
@@ -108,10 +110,7 @@ def _streams(config: VllmConfig) -> tuple[int, int]:
         each *= 1 + (lora.max_loras.bit_length() + 1 if lora.specialize_active_lora else 1)
     layers = config.model_config.get_total_num_hidden_layers()
     pieces, graphs = -(-layers // parallel.pipeline_parallel_size) + 1, _GRAPHS_PER_DECODE_SIZE
-    if (speculation := config.speculative_config) is not None:
-        drafter = speculation.draft_model_config
-        if drafter not in (None, config.model_config):
-            pieces += drafter.get_total_num_hidden_layers() + 1
+    graphs += 2 * has_draft_model(config)
     mode = compilation.cudagraph_mode
     decode_sizes = compilation.decode_cudagraph_capture_request_sizes or []
     return (

@@ -75,7 +75,6 @@ def _options(config: VllmConfig) -> Iterator[tuple[str, object]]:
     yield "cudagraph_mm_encoder in --compilation-config", compilation.cudagraph_mm_encoder
     yield "compile_mm_encoder in --compilation-config", compilation.compile_mm_encoder
     if model := config.model_config:
-        yield "--enable-prompt-embeds", model.enable_prompt_embeds
         yield "--enable-trace-replay", model.enable_trace_replay
         yield "--return-sampling-mask", model.return_sampling_mask
         yield "--use-fp64-gumbel", model.use_fp64_gumbel

@@ -86,9 +86,7 @@ class PagedBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> PagedMetadata:
         common = common_attn_metadata
-        # After rejected drafts the host has only an upper bound, so it must ask the device.
-        exact = self.vllm_config.speculative_config is None
-        lengths = (common.seq_lens_cpu_upper_bound if exact else common.seq_lens).tolist()
+        lengths = common.seq_lens_cpu_upper_bound.tolist()  # exact: see speculation/runner.py
         # A graph gives padding requests queries too, and they must have as many keys.
         self.lengths.values = [length or common.max_query_len for length in lengths]
         return self._metadata(common)
