@@ -33,6 +33,7 @@ def building_runner() -> AbstractContextManager[None]:
     from ascend_platform.graph_manager import GraphManager
     from ascend_platform.pipeline import PPHandler
     from ascend_platform.quantisation.biases import initialize_described_model
+    from ascend_platform.prompt_embeds import PromptEmbeds
     from ascend_platform.sampler import Sampler
     from ascend_platform.speculation.runner import new_drafter
     from ascend_platform.speculation.verifier import Verifier
@@ -44,6 +45,7 @@ def building_runner() -> AbstractContextManager[None]:
         # vLLM takes pinned memory to mean that kernels can read it.
         (f"{_GPU}.buffer_utils", "is_uva_available", lambda: default_mode().zero_copy),
         (f"{_GPU}.attn_utils", "allocate_kv_cache", allocate_caches),
+        (f"{_GPU}.model_states.default", "PromptEmbedsState", PromptEmbeds),
         (f"{_GPU}.model_runner", "BlockTables", BlockTables),
         (f"{_GPU}.model_runner", "ModelCudaGraphManager", GraphManager),
         (f"{_GPU}.model_runner", "PPHandler", PPHandler),

@@ -8,7 +8,7 @@ be captured in graphs. Parameters have the kernel's names, less `_ptr`.
 from importlib import import_module
 
 import torch
-from vllm.triton_utils.dispatcher import register_kernels
+from vllm.triton_utils.dispatcher import override_kernel_heuristics, register_kernels
 
 from ascend_attn_select.paged.triton_kernels import attend_pages, merge_splits
 from ascend_core import Kernel, check_kernels
@@ -40,6 +40,8 @@ def install(device: torch.device) -> None:
     """
     others = import_module("ascend_compiler.ops").KERNELS if compiler() else ()
     check_kernels([*KERNELS, *others, attend_pages, merge_splits], device)
+    if logits.apply_penalties.usable(device):
+        override_kernel_heuristics({logits.apply_penalties.target: logits.RETILED})
     twins = [each for each in KERNELS if isinstance(each, Twin)]
     if unusable := {twin.target: twin.stand_in() for twin in twins if not twin.usable(device)}:
         register_kernels(unusable)
