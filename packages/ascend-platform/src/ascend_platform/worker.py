@@ -75,16 +75,20 @@ class AscendWorker(Worker):
 
     def _choose_device(self) -> torch.device:
         require_npu()
-        self.local_rank: int = self.parallel_config.get_local_gpu_index(self.local_rank)
-        if (assigned := self.parallel_config.assigned_physical_gpu_ids) is not None:
+        parallel, count = self.parallel_config, torch_npu.npu.device_count()
+        if assigned := parallel.assigned_physical_gpu_ids:
             set_assigned_physical_gpu_ids(assigned)
-        elif self.local_rank >= (count := torch_npu.npu.device_count()):
-            raise ValueError(
-                f"Local rank {self.local_rank} has no NPU, as only {count} are visible. Lower the "
-                "parallel sizes, or list more devices in ASCEND_RT_VISIBLE_DEVICES."
-            )
-        index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
-        return torch.device("npu", index)
+        # A short list is this data-parallel rank's own share, which needs no further offset.
+        if not assigned or len(assigned) > parallel.world_size:
+            self.local_rank: int = parallel.get_local_gpu_index(self.local_rank)
+        if self.local_rank < len(assigned or range(count)):
+            index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
+            if index < count:
+                return torch.device("npu", index)
+        raise ValueError(
+            f"There are more workers than NPUs, of which {count} are visible. Lower the parallel "
+            "sizes, or list more devices in ASCEND_RT_VISIBLE_DEVICES."
+        )
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
