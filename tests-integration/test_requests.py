@@ -199,3 +199,11 @@ def test_an_over_long_prompt_is_refused_and_the_engine_goes_on(llm, judge):
     [tokens] = generate(llm, longest, 9)
     assert len(tokens) == 2
     assert_greedy(judge, longest, [tokens])
+
+
+def test_a_cached_prefix_gives_the_same_tokens(llm, judge):
+    [prompt] = prompts(140, seed=4)
+    first, second = (ask(llm, prompt, max_tokens=3) for _ in range(2))
+    assert (first.num_cached_tokens, second.num_cached_tokens) == (0, 128)
+    assert first.outputs[0].token_ids == second.outputs[0].token_ids
+    assert_greedy(judge, [prompt], [list(second.outputs[0].token_ids)])

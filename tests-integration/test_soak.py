@@ -20,9 +20,9 @@ def test_soak(npu, tmp_path):
 
     model = checkpoint(tmp_path, "qwen3", head_dim=32)
     # Some share a block, and some soon grow into another.
-    pool = prompts(1, 2, 3, 5, 8, 13, 21, 34, 125, 127)
+    pool = prompts(1, 2, 3, 5, 8, 21, 126, 127, 128, 128)
     pool += [head + tail for head in prompts(128, 128, seed=1) for tail in prompts(1, 9, seed=2)]
-    options = {"max_num_seqs": 48, "max_num_batched_tokens": 256, "num_gpu_blocks_override": 44}
+    options = {"max_num_seqs": 48, "max_num_batched_tokens": 900, "num_gpu_blocks_override": 36}
     chance = random.Random(0)
     with engine(model, disable_log_stats=False, **options) as llm:
         solo = [generate(llm, [prompt], LONGEST)[0] for prompt in pool]

@@ -26,7 +26,7 @@ def refuse_unsupported(config: VllmConfig) -> None:
     for kind, has in kinds.items():
         if has:
             raise ValueError(
-                f"{model.architecture} cannot run on Ascend, because it has {kind}. "
+                f"{model.architectures[0]} cannot run on Ascend, because it has {kind}. "
                 "Choose another --model; docs/support.md lists what runs."
             )
 
