@@ -59,3 +59,20 @@ def test_twins_run_inside_a_graph_on_the_device(kernels, npu):
             kernel.run_reference(launch.grid, *launch.args, **launch.kwargs)
             for actual, expected in zip(args, launch.args, strict=True):
                 assert not torch.is_tensor(actual) or not mismatch(actual, expected), kernel.name
+
+
+def test_every_kernel_compiles_for_ascend(kernels):
+    from ascend_sim import triton_check
+
+    faults = []
+    for kernel in kernels:
+        # Tiles are vLLM's own whatever the model, but for the bias lists, which hold 1,024 tokens.
+        launch = next(iter(kernel.samples()))
+        args = dict(zip(kernel.jit.arg_names, launch.args, strict=False), **launch.kwargs)
+        if kernel.name.endswith("apply_logit_bias"):
+            args["BLOCK_SIZE"] = 1024
+        try:
+            triton_check.check(kernel.jit, **args)
+        except triton_check.CompileError as error:
+            faults.append(str(error))
+    assert not faults, "\n".join(faults)

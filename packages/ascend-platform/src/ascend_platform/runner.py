@@ -20,6 +20,8 @@ from ascend_platform.weight_format import tile_weights
 
 # Users' logs show 0.45 GiB for 1,900 pieces, their shared pool included.
 _BYTES_PER_GRAPH = 256 << 10
+# The attention mask and block tables are made with the KV cache, in segments of 20 MiB.
+_BYTES_BESIDE_CACHE = 40 << 20
 
 
 class AscendRunner(GPUModelRunner):
@@ -56,6 +58,9 @@ class AscendRunner(GPUModelRunner):
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         with patches.building_runner():
             super().initialize_kv_cache(*args, **kwargs)
+
+    def profile_cudagraph_memory(self) -> int:
+        return super().profile_cudagraph_memory() + _BYTES_BESIDE_CACHE
 
     @torch.inference_mode()
     def capture_model(self, *, profile_only: bool = False) -> int:

@@ -10,6 +10,7 @@ from ascend_platform.runner_kernels.scene import LOGITS, REQUESTS
 from ascend_platform.runner_kernels.twin import twin
 
 _WIDE = {"BLOCK_SIZE": 8192}
+RETILED = {"BLOCK_SIZE": 4096}  # With vLLM's 8192, penalties overflow an A2's on-chip buffer.
 
 
 @twin("sample.gumbel._temperature_kernel", _WIDE, grid=(LOGITS, 2))
@@ -24,7 +25,7 @@ def apply_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> 
     logits.masked_fill_(logits < floor[:, None], -math.inf)
 
 
-@twin("sample.penalties._penalties_kernel", _WIDE, grid=(LOGITS, 2))
+@twin("sample.penalties._penalties_kernel", RETILED, grid=(LOGITS, 3))
 def apply_penalties(
     logits: Tensor,
     expanded_idx_mapping: Tensor,
