@@ -141,7 +141,7 @@ def check_layers(model, meant, dtype):
 class TestLayers:
     @pytest.fixture(scope="class")
     def load(self, slim):
-        """Checkpoint -> vLLM's loaded model. One engine provides the process groups for them all."""
+        """Checkpoint -> vLLM's loaded model. One engine provides the process groups."""
         from vllm import EngineArgs
         from vllm.config import set_current_vllm_config
         from vllm.model_executor.model_loader import get_model

@@ -135,6 +135,13 @@ TWO_RANKS = Engine(QWEN3_0_6B, {"tensor_parallel_size": 2})
 SERVED = Engine(QWEN3_0_6B, served=True)
 MOE = Engine(QWEN3_30B_A3B)
 DEEPSEEK = Engine(DEEPSEEK_V3, files={"quant_model_description.json": w8a8_description()})
+DEEPSEEK_MTP = replace(
+    DEEPSEEK,
+    options={
+        "quantization": "ascend",
+        "speculative_config": {"method": "mtp", "num_speculative_tokens": 3},
+    },
+)
 RANDOM = {
     "temperature": 0.7,
     "top_k": 20,
@@ -162,6 +169,7 @@ COMPARED = [
     Case("two-ranks-32", TWO_RANKS, 32),
     Case("moe-32", MOE, 32),
     Case("deepseek-w8a8-32", DEEPSEEK, 32),
+    Case("deepseek-mtp-32", DEEPSEEK_MTP, 32),
     Case("serve-1", SERVED, 1, steps=384),
     Case("serve-32", SERVED, 32, steps=256),
 ]
