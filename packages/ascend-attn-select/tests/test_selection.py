@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
@@ -25,8 +24,24 @@ def entries(path):
     return [entry for section in read_table(path).values() for entry in section.values()]
 
 
+class Clock:
+    """Passes only when it is read or a slow kernel runs, so a busy machine changes no winner."""
+
+    seconds = 0.0
+
+    @classmethod
+    def perf_counter(cls):
+        cls.seconds += 1e-4
+        return cls.seconds
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    monkeypatch.setattr(timing, "time", Clock)
+
+
 def slowly(out):
-    time.sleep(0.002)
+    Clock.seconds += 0.002
     return out
 
 

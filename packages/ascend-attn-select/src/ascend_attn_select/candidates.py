@@ -67,8 +67,10 @@ def _direct(kernel: Kernel, layout: str, p: Problem) -> Run:
         if p.structure == NO_MASK or p.structure.ragged:
             raise
         return _each(kernel, layout, p)
-    if recipe is None:
+    if recipe is None or p.mask is None:
         return run
+    if recipe == MaskRecipe(shape=p.mask.shape[4 - p.mask.dims :]):  # the usual case, made short
+        return lambda q, k, v, mask: run(q, k, v, mask.logical_not().contiguous())
     return lambda query, key, value, mask: run(query, key, value, recipe(mask))
 
 
