@@ -49,6 +49,11 @@ class ModelDrafter(DraftModelSpeculator):
 
     def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: Any) -> nn.Module:
         model = load_eagle_model(target_model, self.vllm_config)
+        if self.method == "mtp":
+            # In float16 DeepSeek's layers shrink what they add to the residual, and layer 0 shrinks
+            # the residual to match. The drafter's block starts a residual too.
+            for layer in model.model.layers.values():
+                layer.mtp_block.layer_idx = 0
         # Together, since the drafter's head may be the target's embedding.
         tile_weights(nn.ModuleList([target_model, model]), self.vllm_config)
         return model
