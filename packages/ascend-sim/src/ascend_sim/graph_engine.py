@@ -21,6 +21,23 @@ from ascend_sim.errors import SimulationError
 loaded: list[Any] = []  # Each GraphDef message handed to Graph Engine, for tests to read.
 
 
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    """The fused operator, with its lengths in int64 tensors on the device."""
+    for name in ("actual_seq_qlen", "actual_seq_kvlen"):
+        if (lengths := kwargs.get(name)) is not None:
+            if lengths.dtype != torch.int64:
+                raise SimulationError(f"{name} must be int64 in a graph, not {lengths.dtype}.")
+            kwargs[name] = lengths.tolist()
+    return torch.ops.npu.npu_fused_infer_attention_score_v2(*args, **kwargs)
+
+
+# TorchAir's operators that have no eager form.
+_GRAPH_ONLY = {
+    "npu_fused_infer_attention_score_v2": _attention,
+    "wait_tensor": lambda tensor, dependency: tensor,
+}
+
+
 def replace_native_calls(backend: ModuleType) -> None:
     native, executor = backend._torchair, backend.TorchNpuGraph
     native.InitializeGraphEngine = native.FinalizeGraphEngine = lambda *args: None
@@ -53,7 +70,9 @@ def compute_from_fx(converter: ModuleType) -> None:
 def stand_in(host_side: Callable[..., Any], description: bytes) -> Callable[..., Any]:
     """TorchAir's own host code for one run, followed by what Graph Engine would have done."""
     arithmetic, allocation, attributes = pickle.loads(description)
-    namespace: dict[str, Any] = {}
+    namespace: dict[str, Any] = {"graph_only": _GRAPH_ONLY}
+    for name in _GRAPH_ONLY:
+        arithmetic = arithmetic.replace(f"torch.ops.air.{name}.default", f"graph_only[{name!r}]")
     exec(allocation if shim.settings().timing else arithmetic, namespace)
     owner = SimpleNamespace(**attributes)
 
