@@ -7,7 +7,7 @@ from types import ModuleType
 from vllm.config import CompilationMode, VllmConfig
 from vllm.logger import init_logger
 
-from ascend_platform import graph_plan, mla, quantisation, speculation
+from ascend_platform import graph_engine, graph_plan, mla, quantisation, speculation
 from ascend_platform.attention import block_sizes, uses_atb
 from ascend_platform.refusals import refuse_graph_conflicts, refuse_unsupported
 from ascend_platform.settings import Settings, normalise
@@ -25,6 +25,7 @@ def fill_defaults(config: VllmConfig) -> None:
     refuse_unsupported(config)
     normalise(config)
     compilation = config.compilation_config
+    graph_engine.configure(config)
     graph_plan.choose_piecewise_kind(config)
     if not {"all", "none"} & set(compilation.custom_ops):
         compilation.custom_ops.append("all")

@@ -1,0 +1,1 @@
+"""DeepSeek and Qwen decode steps as whole TorchAir graphs. Importing this loads nothing else."""

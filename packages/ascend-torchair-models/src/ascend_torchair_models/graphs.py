@@ -1,0 +1,114 @@
+"""Makes a model's decode step into a graph, or takes that graph from the cache."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch_npu
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.distributed import get_world_group
+from vllm.forward_context import set_forward_context
+from vllm.ir import enable_torch_wrap
+
+from ascend_core import digest
+from ascend_torchair_models.cache import Cache, Program
+from ascend_torchair_models.config import Options
+from ascend_torchair_models.layers import convertible
+from ascend_torchair_models.metadata import BatchMetadata
+from ascend_torchair_models.step import Step
+from ascend_torchair_models.tensors import planes_of, weights_of, weights_replaced
+from ascend_torchair_models.tracing import Tensors, convert
+
+logger = logging.getLogger(__name__)
+
+
+def on_every_rank(holds: bool) -> bool:
+    group, votes = get_world_group(), torch.tensor(int(holds))
+    if group.world_size > 1:
+        dist.all_reduce(votes, dist.ReduceOp.MIN, group.cpu_group)
+    return bool(votes)
+
+
+@dataclass(frozen=True)
+class EngineGraph:
+    """Like a captured graph, it reads and writes the same tensors at each replay."""
+
+    replay: Callable[[], Any]
+
+
+class GraphMaker:
+    def __init__(self, config: VllmConfig, cache: Cache | None) -> None:
+        self.config, self.options = config, Options.of(config)
+        self.cache = cache if self.options.use_cached_graph else None
+        self.traced = self.loaded = 0
+
+    def make(
+        self,
+        model: nn.Module,
+        arguments: Tensors,
+        attention: tuple[dict[str, Any], dict[str, Tensor]],
+        outputs: list[Tensor],
+    ) -> EngineGraph:
+        """A graph that puts `model(**arguments)` in `outputs`. It runs once here.
+
+        `attention` is the platform's metadata and slots by layer, all in one group.
+        """
+        metadata, slots = (next(iter(by_layer.values())) for by_layer in attention)
+        size = len(metadata.block_table)
+        batch = BatchMetadata.for_graph(size, len(slots) // size, size)
+        tensors = {
+            **arguments,
+            **{f"output:{index}": output for index, output in enumerate(outputs)},
+            "slots": slots,
+            "block_table": metadata.block_table,
+            "seq_lens": metadata.seq_lens[:size],
+            "query_ends": torch.tensor(batch.actual_seq_lengths_q, device=slots.device),
+            "mask": metadata.mask,
+            **planes_of(model),
+            **weights_of(model),
+        }
+        layouts = {
+            name: (t.dtype, t.shape, t.stride(), torch_npu.get_npu_format(t))
+            for name, t in tensors.items()
+        }
+        key = f"rank{get_world_group().rank}-batch{size}-{digest(layouts)}"
+        program = self.cache.load(key) if self.cache else None
+        # Converting a collective may set up a communicator, which takes every rank.
+        if on_every_rank(program is not None) and program is not None:
+            self.loaded += 1
+            return self._start(program, tensors)
+
+        logger.info("Compiling %s for a batch of %d.", type(model).__name__, size)
+        workshop = self.cache.new_workshop() if self.cache else None
+        function = partial(self._step, model, batch, list(arguments))
+        with set_forward_context(None, self.config, skip_compiled=True), enable_torch_wrap(False):
+            program = Program(*convert(function, tensors, self.options, workshop), workshop)
+        self.traced += 1
+        graph = self._start(program, tensors)
+        if self.cache:
+            self.cache.save(key, program)
+        return graph
+
+    def _step(
+        self, model: nn.Module, batch: BatchMetadata, arguments: list[str], tensors: Tensors
+    ) -> Tensors:
+        mask = "attn_mask" if batch.decode_token_per_req == 1 else "spec_attn_mask"
+        step = Step(replace(batch, **{mask: tensors["mask"]}), tensors)  # type: ignore[arg-type]
+        with weights_replaced(model, tensors), convertible(model, step, self.options):
+            result = model.forward(**{name: tensors[name] for name in arguments})
+        results = result if isinstance(result, tuple) else (result,)
+        return step.written | {f"output:{index}": each for index, each in enumerate(results)}
+
+    def _start(self, program: Program, tensors: Tensors) -> EngineGraph:
+        names: dict[str, Any] = {}
+        exec(compile(program.code, "<TorchAir>", "exec"), names)
+        if self.cache and program.workshop:  # The cache may have been moved.
+            names["_update_ge_cache_dir"](str(self.cache.folder / program.workshop))
+        graph = EngineGraph(partial(names["kernel"], *(tensors[name] for name in program.inputs)))
+        graph.replay()  # Graph Engine compiles at the first run.
+        return graph
