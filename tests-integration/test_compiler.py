@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from engines import assert_greedy, checkpoint, engine, generate, prompts, reference
 from vllm import distributed
 from vllm.compilation.counter import compilation_counter
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 
 import ascend_compiler
 import ascend_sim
@@ -79,12 +79,12 @@ def on_npugraph_ex(model):
     return reports
 
 
-def on_rank(rank, store):
+def on_rank(rank, model):
     """Which fused kernels a row-parallel layer launches, for a prefill and for a decode step."""
     torch.npu.set_device(rank)
     torch.manual_seed(rank)
-    with set_current_vllm_config(config := VllmConfig()):
-        distributed.init_distributed_environment(2, rank, f"file://{store}", rank, "hccl")
+    with set_current_vllm_config(config := VllmConfig(ModelConfig(model, dtype="float16"))):
+        distributed.init_distributed_environment(2, rank, f"file://{model}/store", rank, "hccl")
         distributed.initialize_model_parallel(2)
         (manager := AscendPassManager()).configure(config)
 
@@ -105,16 +105,17 @@ def on_rank(rank, store):
     return found
 
 
-def in_a_child(folder):
+def in_a_child(model):
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as ranks:
-        fused = list(ranks.map(on_rank, (0, 1), [folder / "store"] * 2))
-    return fused, on_npugraph_ex(checkpoint(folder / "model", "qwen3", head_dim=128))
+        fused = list(ranks.map(on_rank, (0, 1), (model, model)))
+    return fused, on_npugraph_ex(model)
 
 
 @pytest.fixture(scope="module")
 def child(tmp_path_factory):
     """Ranks and npugraph_ex need a fresh process, and share one because importing vLLM is slow."""
-    return ascend_sim.run(in_a_child, tmp_path_factory.mktemp("compiler"), chip="a2", devices=2)
+    model = checkpoint(tmp_path_factory.mktemp("compiler"), "qwen3", head_dim=128)
+    return ascend_sim.run(in_a_child, model, chip="a2", devices=2)
 
 
 @pytest.mark.simulator_only

@@ -1,6 +1,7 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ import torch.nn.functional as F
 
 import ascend_compiler
 import ascend_sim
-from ascend_compiler import backend
-from ascend_core import mismatch
+from ascend_compiler import fusing
+from ascend_core import CHIPS, mismatch
 
 FUSED = ("aclnnMatmulAllReduce", "aclnnMatmulReduceScatter")
 
@@ -51,7 +52,7 @@ def on_rank(rank, folder):
         x, weight = torch.randn(rows, depth).half().npu(), torch.randn(16, depth).half().npu()
         bias = torch.randn(16).half().npu() if biased and rank == 0 else None
         torch._dynamo.reset()
-        compiled = torch.compile(function, backend=backend.ascend, fullgraph=True)
+        compiled = torch.compile(function, backend="ascend", fullgraph=True)
         with ascend_sim.inject(fault) if fault and rank else nullcontext():
             compiled(x, weight, bias)
             with ascend_sim.count() as counts:
@@ -59,6 +60,11 @@ def on_rank(rank, folder):
         assert mismatch(actual, function(x, weight, bias)) is None
         fired = any("matmul" in fusion for fusion in ascend_compiler.report(reset=True).fired)
         results[name] = (fired, any(kernel.startswith(FUSED) for kernel in counts.launches))
+    with mock.patch.object(fusing, "current_chip", lambda: CHIPS["a3"]):
+        torch.compile(all_reduced, backend="ascend", options={"cache": False})(x, weight, None)
+    results["a chip without the operator"] = bool(
+        ascend_compiler.report().fired["matmul + all-reduce"]
+    )
     dist.destroy_process_group()
     return results
 
@@ -69,16 +75,16 @@ def on_two_ranks(folder):
 
 
 @pytest.mark.simulator_only
-@pytest.mark.parametrize(("chip", "has_all_reduce"), [("a2", True), ("a3", False)])
-def test_matmul_overlaps_its_collective_where_every_rank_can(tmp_path, chip, has_all_reduce):
-    first, second = ascend_sim.run(on_two_ranks, tmp_path, chip=chip, devices=2)
+def test_matmul_overlaps_its_collective_where_every_rank_can(tmp_path):
+    first, second = ascend_sim.run(on_two_ranks, tmp_path, chip="a2", devices=2)
     assert first == second
     assert first == {
-        "all-reduce": (has_all_reduce, has_all_reduce),
-        "decode": (has_all_reduce, False),
+        "all-reduce": (True, True),
+        "decode": (True, False),
         "scatter": (True, True),
         "scatter, too shallow": (True, False),
         "scatter, one bias": (True, False),
         "largest": (False, False),
-        "wrong on one rank": (has_all_reduce, False),
+        "a chip without the operator": False,
+        "wrong on one rank": (True, False),
     }
