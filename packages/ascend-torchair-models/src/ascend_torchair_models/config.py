@@ -89,6 +89,8 @@ def _unsupported(config: "VllmConfig", options: Options) -> Iterator[tuple[str, 
     yield f"cudagraph_mode {graphs}", graphs not in (None, "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
     yield "--dtype float32", model.dtype.itemsize != 2
     yield "a sliding window", model.get_sliding_window()
+    rope = (getattr(model.hf_config, "rope_parameters", None) or {}).get("rope_type")
+    yield f"rope_type {rope}", rope in ("dynamic", "longrope")
     yield "DeepSeek without MLA", "Deepseek" in model.architecture and not model.use_mla
     yield "--runner pooling", model.runner_type == "pooling"
     yield "--model-impl transformers", model.model_impl == "transformers"

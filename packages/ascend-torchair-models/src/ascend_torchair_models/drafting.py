@@ -1,4 +1,4 @@
-"""DeepSeek's MTP layer as a Graph Engine graph, between captured graphs of the drafter's own work."""
+"""DeepSeek's MTP layer as a Graph Engine graph, between captured graphs of the rest of a pass."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

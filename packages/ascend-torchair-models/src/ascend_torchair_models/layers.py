@@ -1,4 +1,4 @@
-"""Graph Engine's forms of the layers that it could not convert. All others are traced as they are."""
+"""Convertible forms of a few layers. All others are traced as they are."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -15,7 +15,7 @@ class EngineGraphManager(GraphManager):
         config, mode = replaced.vllm_config, replaced.cudagraph_mode
         if not (mode.separate_routine() and mode.decode_mode() == CUDAGraphMode.FULL):
             raise ValueError(
-                f"torchair_graph_config needs whole decode graphs, and this engine has {mode.name}: "
+                f"torchair_graph_config needs whole decode graphs, but the mode is {mode.name}: "
                 "see the warnings above. Remove torchair_graph_config, or their cause."
             )
         super().__init__(config, replaced.device, mode, replaced.decode_max_reqs)
@@ -26,6 +26,8 @@ class EngineGraphManager(GraphManager):
         decode = self._capture_descs.pop(CUDAGraphMode.FULL)
         super().capture(*inputs, **options)  # the pieces for prefill
         self._capture_descs[CUDAGraphMode.FULL] = decode
+        # Their warm-up ran on another stream, and a graph stays on that of its first run.
+        torch.accelerator.synchronize()
 
         model_config = self.vllm_config.model_config
         shape = decode[0].num_tokens, model_config.get_hidden_size()

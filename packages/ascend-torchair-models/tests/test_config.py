@@ -1,0 +1,100 @@
+import logging
+import os
+from unittest import mock
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("npu")
+
+WORKER = "ascend_torchair_models.worker.TorchairWorker"
+
+
+@pytest.fixture
+def configure(tmp_path):
+    def configured(section=None, model_type="qwen3", architecture="Qwen3ForCausalLM", **options):
+        from transformers import AutoConfig
+        from vllm.engine.arg_utils import EngineArgs
+
+        model = AutoConfig.for_model(model_type, architectures=[architecture], num_hidden_layers=2)
+        model.save_pretrained(tmp_path)
+        options = {"dtype": "float16", "max_num_seqs": 20, "max_model_len": 256} | options
+        additional = {"torchair_graph_config": {"enabled": True} | (section or {})}
+        arguments = EngineArgs(
+            str(tmp_path), skip_tokenizer_init=True, additional_config=additional, **options
+        )
+        return arguments.create_engine_config()
+
+    with mock.patch.dict(os.environ):
+        yield configured
+
+
+@pytest.fixture
+def warnings():
+    with mock.patch.object(logging.getLogger("ascend_torchair_models.config"), "warning") as warn:
+        yield lambda: "\n".join(call.args[0] % call.args[1:] for call in warn.call_args_list)
+
+
+@pytest.mark.parametrize(
+    ("section", "sizes"),
+    [
+        ({}, [1, 4, 16, 20]),
+        ({"graph_batch_sizes": [16, 2]}, [2, 16, 20]),
+        ({"graph_batch_sizes": [64]}, [20]),
+        ({"graph_batch_sizes_init": True, "mode": "max-autotune"}, [4, 8, 16, 20]),
+    ],
+)
+def test_batch_sizes(configure, section, sizes):
+    config = configure(section)
+    assert config.parallel_config.worker_cls == WORKER
+    assert config.compilation_config.decode_cudagraph_capture_request_sizes == sizes
+
+
+@pytest.mark.parametrize("section", [{"enabled": False}, {"mode": "reduce-overhead"}])
+def test_otherwise_the_platform_is_left_alone(configure, section):
+    config = configure(section, "llama", "LlamaForCausalLM")
+    assert config.parallel_config.worker_cls == "ascend_platform.worker.AscendWorker"
+    assert config.compilation_config.decode_cudagraph_capture_request_sizes[:3] == [1, 2, 4]
+
+
+def test_dense_and_expert_names_keep_their_own_classes(configure):
+    from vllm.model_executor.model_loader.utils import get_model_architecture
+
+    for kind, name in (("qwen3", "Qwen3ForCausalLM"), ("qwen3_moe", "Qwen3MoeForCausalLM")):
+        config = configure({}, kind, name)
+        found, _ = get_model_architecture(config.model_config)
+        assert config.parallel_config.worker_cls == WORKER
+        assert (found.__module__, found.__name__) == (f"vllm.model_executor.models.{kind}", name)
+
+
+def test_keys_without_effect_are_reported(configure, warnings):
+    configure({"enable_kv_nz": True, "enable_super_kernel": True})
+    configure({"mode": "reduce-overhead"})
+    for key in ("enable_kv_nz", "enable_super_kernel", "reduce-overhead"):
+        assert key in warnings()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model_type": "llama", "architecture": "LlamaForCausalLM"}, "Llama.*Qwen3MoeForCausalLM"),
+        ({"section": {"graph_batch_size": [4]}}, "graph_batch_size"),
+        ({"section": {"graph_batch_sizes": [0]}}, "greater than 0"),
+        ({"section": {"graph_batch_sizes": [4], "graph_batch_sizes_init": True}}, "both"),
+        ({"enforce_eager": True}, "--enforce-eager"),
+        ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, "cudagraph_mode PIECEWISE"),
+        ({"dtype": "float32"}, "float32"),
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"worker_cls": "mine.Worker"}, "--worker-cls"),
+    ],
+)
+def test_what_cannot_run_is_refused(configure, options, message):
+    with pytest.raises(ValueError, match=message):
+        configure(**options)
+
+
+def test_without_the_package_the_error_says_how_to_install_it(configure):
+    with (
+        mock.patch("ascend_platform.graph_engine.entry_points", return_value=[]),
+        pytest.raises(ValueError, match="pip install ascend-torchair-models"),
+    ):
+        configure()
