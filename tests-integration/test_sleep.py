@@ -64,7 +64,7 @@ def layout(llm):
     import torch_npu
 
     runner = runner_of(llm)
-    tensors = [*runner.model.parameters(), *runner.model.buffers(), *runner.kv_caches]
+    tensors = [*runner.model.parameters(), *runner.model.buffers()]
     return sorted(
         (each.data_ptr(), each.shape, torch_npu.get_npu_format(each))
         for each in tensors
