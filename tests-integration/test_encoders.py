@@ -1,8 +1,10 @@
 """Embedding and reranking with real weights, and Qwen-VL with tiny ones, against transformers."""
 
+import numpy as np
 import pytest
 import torch
 from engines import TINY, UNCOMPILED, engine, runner_of
+from PIL import Image
 from texts import tokenizer
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -56,12 +58,19 @@ def test_reranking(npu):
 
 
 MARKS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 VISION = {"depth": 2, "hidden_size": 160, "num_heads": 2, "intermediate_size": 64}
 FAMILIES = {
     "qwen2_5_vl": VISION | {"window_size": 56, "fullatt_block_indexes": [1], "patch_size": 14},
     "qwen3_vl": VISION
     | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16, "patch_size": 16},
 }
+
+
+def pictures():
+    noise = np.random.default_rng(0)
+    sizes = (96, 160, 3), (64, 64, 3)
+    return [Image.fromarray(noise.integers(256, size=size, dtype=np.uint8)) for size in sizes]
 
 
 def vision_checkpoint(folder, kind):
@@ -93,19 +102,11 @@ def vision_checkpoint(folder, kind):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_images(npu, tmp_path, kind):
-    import numpy as np
-    from PIL import Image
     from transformers import AutoModelForImageTextToText
     from vllm import SamplingParams
 
     model, processor = vision_checkpoint(tmp_path, kind)
-    noise = np.random.default_rng(0)
-    wide, small = (
-        Image.fromarray(noise.integers(256, size=(*size, 3), dtype=np.uint8))
-        for size in ((96, 160), (64, 64))
-    )
-    slot = "<|vision_start|><|image_pad|><|vision_end|>"
-    asked = [(f"compare {slot} with {slot} please", [wide, small]), ("no picture", None)]
+    asked = [(f"compare {IMAGE} with {IMAGE} please", pictures()), ("no picture", None)]
     options = {"skip_tokenizer_init": False, "max_num_seqs": 2, "max_num_batched_tokens": 32}
     options |= {"limit_mm_per_prompt": {"image": 2, "video": 0}}
     with engine(model, **options | ({} if kind == "qwen3_vl" else UNCOMPILED)) as llm:

@@ -138,7 +138,8 @@ def test_plain_attention_equals_the_definition(npu, monkeypatch, seed):
             total = weights.sum(0) + (0 if sinks is None else sinks.exp())
             expected[token] = (value[seen] * (weights / total)[..., None]).sum(0)
 
-    slopes, sinks = (None if x is None else x.to(npu) for x in (slopes, sinks))
+    slopes = None if slopes is None else slopes.tolist()
+    sinks = None if sinks is None else sinks.to(npu)
     seq_lens = torch.tensor(lengths.values, dtype=torch.int32, device=npu)
     step = PagedMetadata(table.to(npu), seq_lens, lengths, ends, None, None)
     output = torch.empty_like(query, device=npu)

@@ -1,5 +1,7 @@
 """The dense launch commands of vllm-ascend's tutorials at one rank, and requests over HTTP."""
 
+import base64
+import io
 import json
 import os
 import re
@@ -21,7 +23,15 @@ from engines import (
 )
 from quantisers import PROJECTIONS, modelslim
 from servers import served
-from test_encoders import EMBEDDER, PASSAGES, QUESTION, expected_embeddings
+from test_encoders import (
+    EMBEDDER,
+    IMAGE,
+    PASSAGES,
+    QUESTION,
+    expected_embeddings,
+    pictures,
+    vision_checkpoint,
+)
 from texts import tokenizer
 
 QWEN3_DENSE = """
@@ -135,3 +145,29 @@ def test_embeddings_and_reranking_over_http(tmp_path):
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
     scores = {result["index"]: result["relevance_score"] for result in ranked["results"]}
     assert scores == pytest.approx(dict(enumerate((expected[1:] @ expected[0]).tolist())), abs=3e-3)
+
+
+def test_an_image_over_http(tmp_path):
+    from transformers import AutoModelForImageTextToText
+
+    model, processor = vision_checkpoint(tmp_path / "model", "qwen2_5_vl")
+    image, file = pictures()[0], io.BytesIO()
+    image.save(file, "png")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    body = {
+        "messages": [
+            {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+        ]
+    }
+    flags = ["--max-model-len", "64", "--max-num-seqs", "1", "--max-num-batched-tokens", "64"]
+    flags += ["--limit-mm-per-prompt", '{"image": 1, "video": 0}', "--enforce-eager"]
+    flags += ["--chat-template", "{{ messages[0].content }}"]
+    with served(model, flags, tmp_path / "log", os.environ | PINNED) as web:
+        asked = {"temperature": 0, "max_tokens": 1, "logprobs": True, "return_token_ids": True}
+        answer = web.post("/v1/chat/completions", json=body | asked).json()
+    inputs = processor(text=IMAGE, images=image, return_tensors="pt")
+    assert answer["prompt_token_ids"] == inputs.input_ids[0].tolist()
+    judge = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+    [choice] = answer["choices"]
+    expected = judge(**inputs).logits[0, -1].log_softmax(0)[choice["token_ids"][0]].item()
+    assert choice["logprobs"]["content"][0]["logprob"] == pytest.approx(expected, abs=0.03)

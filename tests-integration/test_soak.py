@@ -22,10 +22,12 @@ def test_soak(npu, tmp_path):
     # Some share a block, and some soon grow into another.
     pool = prompts(1, 2, 3, 5, 8, 21, 126, 127, 128, 128)
     pool += [head + tail for head in prompts(128, 128, seed=1) for tail in prompts(1, 9, seed=2)]
-    options = {"max_num_seqs": 48, "max_num_batched_tokens": 900, "num_gpu_blocks_override": 36}
+    options = {"max_num_seqs": 48, "max_num_batched_tokens": 900, "num_gpu_blocks_override": 24}
     chance = random.Random(0)
     with engine(model, disable_log_stats=False, **options) as llm:
         solo = [generate(llm, [prompt], LONGEST)[0] for prompt in pool]
+        for _ in range(4):  # vLLM's rotating upload buffers grow to the largest burst of prompts
+            generate(llm, pool[-1:] * 20, 1)
         core, live, usage = llm.llm_engine, {}, []
         sent = answered = aborted = hits = 0
         for goal in REQUESTS // 4, REQUESTS:

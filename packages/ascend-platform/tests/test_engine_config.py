@@ -17,6 +17,12 @@ def test_defaults(configure):
     assert config.scheduler_config.async_scheduling
 
 
+def test_a_configuration_without_a_model(npu):
+    from vllm.config import VllmConfig
+
+    assert VllmConfig().cache_config.block_size == 128
+
+
 def test_the_users_choices_stay(configure, monkeypatch):
     monkeypatch.setenv("RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES", "0")
     config = configure(

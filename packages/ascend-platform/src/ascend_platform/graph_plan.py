@@ -74,7 +74,7 @@ def capture_largest_batch(config: VllmConfig) -> None:
 def fit_stream_budget(config: VllmConfig, budget: int) -> None:
     """Drops prefill sizes until the graphs fit. CANN would fail mid-capture and blame memory."""
     compilation = config.compilation_config
-    if not compilation.cudagraph_mode:
+    if not compilation.cudagraph_mode or config.model_config is None:
         return
     decode, per_size = _streams(config)
     sizes = compilation.prefill_cudagraph_capture_token_sizes if per_size else []

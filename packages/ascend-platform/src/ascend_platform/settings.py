@@ -48,11 +48,17 @@ class Settings(BaseModel):
         return cls.model_validate(vllm_config.additional_config or {})
 
 
+class _Normalised(dict[str, Any]):
+    """vLLM checks its configuration again in the engine's process, which must not report again."""
+
+
 def normalise(config: VllmConfig) -> None:
     """Puts older names and variables into `additional_config`, and reports what nothing reads."""
+    if isinstance(config.additional_config, _Normalised):
+        return
     if not isinstance(config.additional_config, dict):
         raise ValueError("--additional-config must be a JSON object.")
-    given = config.additional_config = translated(config.additional_config)
+    given = config.additional_config = _Normalised(translated(config.additional_config))
     settings = Settings.of(config)
     scheduler = "ascend_scheduler_config"
     known = {*Settings.model_fields, *_VLLMS_KEYS}

@@ -108,7 +108,7 @@ class PagedAttention(AttentionImpl):
                 "pre_tokens": sliding_window - 1,
                 "next_tokens": 0,
             }
-        slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        slopes = None if alibi_slopes is None else [float(slope) for slope in alibi_slopes]
         asked = {
             "ALiBi": slopes is not None,
             "soft capping": logits_soft_cap,

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -17,8 +18,13 @@ class PlainAttention:
     scale: float
     window: int | None
     soft_cap: float | None
-    alibi_slopes: Tensor | None  # [heads], like `sinks`
-    sinks: Tensor | None
+    alibi_slopes: list[float] | None
+    sinks: Tensor | None  # [heads]
+
+    @cached_property
+    def _slopes(self) -> Tensor:
+        # Not made with the model, whose other tensors than weights a deep sleep would lose.
+        return torch.tensor(self.alibi_slopes, dtype=torch.float32, device="npu")
 
     def run(
         self, query: Tensor, keys: Tensor, values: Tensor, step: PagedMetadata, output: Tensor
@@ -77,7 +83,7 @@ class PlainAttention:
         if self.soft_cap:
             scores = (scores / self.soft_cap).tanh() * self.soft_cap
         if self.alibi_slopes is not None:
-            scores = scores - self.alibi_slopes[:, None, None] * distance
+            scores = scores - self._slopes[:, None, None] * distance
         hidden = distance < 0
         if self.window is not None:
             hidden |= distance >= self.window
