@@ -41,6 +41,7 @@ OTHER_WRITERS = {
     ),
     "gptq-int8": (gptq_or_awq, GPTQ | {"sym": False, "bits": 8, "group_size": -1}),
 }
+NO_PIECES = {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
 PROLOG = {
     "hidden_size": 1024,
     "q_lora_rank": 1536,
@@ -89,7 +90,7 @@ def slim(tmp_path_factory):
         "mixed-other": (tiny(root / "o", "deepseek_v3", seed=3), MIXED),
         "shifted": (shifted(deepseek), DYNAMIC),
         "prolog-half": (wide, {"q_b_proj$": "W8A8_DYNAMIC"}),
-        "prolog-int8": (wide, {FLOAT_LATENT: "W8A8_DYNAMIC"}),
+        "prolog-int8": (wide, {FLOAT_LATENT: "W8A8"}),
         "smol": (snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"]), DYNAMIC),
     }
     modelslim([(source, root / name, rules) for name, (source, rules) in jobs.items()])
@@ -212,13 +213,13 @@ def test_mixed_schemes_in_compiled_graphs_and_after_reloads(slim):
 
 def test_biases_from_outlier_suppression_are_applied(slim):
     """Here the latent's own projection is quantised too."""
-    with engine(str(slim / "shifted"), **BUDGET) as llm:
+    with engine(str(slim / "shifted"), **BUDGET | NO_PIECES) as llm:
         assert_nearly_greedy(slim / "d", answers(llm))
 
 
 def test_awq_deepseek_in_graphs(tmp_path):
     folder = gptq_or_awq(tiny(tmp_path / "source", "deepseek_v3"), tmp_path / "awq", **AWQ)
-    with engine(folder, **BUDGET) as llm:
+    with engine(folder, **BUDGET | NO_PIECES) as llm:
         assert_nearly_greedy(f"{folder}-float", answers(llm))
 
 

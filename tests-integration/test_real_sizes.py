@@ -123,5 +123,4 @@ def test_every_call_is_within_its_limits(tmp_path, chip):
     for name, calls in checked.items():
         assert calls["npu_moe_init_routing_v2"] and calls["npu_fused_infer_attention_score_v2"]
         assert bool(calls["npu_grouped_matmul_swiglu_quant_v2"]) == ("-w" in name)
-        # Static activations are beyond the prolog.
-        assert bool(calls["npu_mla_prolog_v3"]) == (name in ("deepseek", "deepseek-w4a8-part"))
+        assert bool(calls["npu_mla_prolog_v3"]) == name.startswith("deepseek")

@@ -26,7 +26,7 @@ from ascend_core import current_chip
 from ascend_platform.mla import LATENT, OPERATOR, ROPE
 from ascend_platform.mla.attention import LatentAttention, joined
 from ascend_platform.mla.metadata import Absorbed, LatentMetadata
-from ascend_platform.mla.prolog import Prolog, prolog_fits, takes_int8
+from ascend_platform.mla.prolog import Prolog, sizes_fit, takes_int8, weights_fit
 from ascend_platform.mla.rotary import add_angle_table, angles_of_step, rotate
 from ascend_platform.quantisation.linear import QuantisedLinear
 from ascend_platform.quantisation.packing import from_nz
@@ -68,7 +68,6 @@ class AscendMLA(MultiHeadLatentAttentionWrapper):
         add_angle_table(self.rotary_emb)
         if isinstance(self.kv_b_proj.quant_method, QuantisedLinear):
             self.kv_b_proj.quant_method.keep_float()
-        self.int8_input = q_lora_rank is not None and takes_int8(self.fused_qkv_a_proj)
 
         self.mla_attn = LatentAttention(num_heads, scale, qk_nope_head_dim, v_head_dim)
         self.layer_name = self.mla_attn.layer_name = f"{prefix}.attn"
@@ -77,7 +76,13 @@ class AscendMLA(MultiHeadLatentAttentionWrapper):
         self.width, self.dtype = num_heads * v_head_dim, config.model_config.dtype
         self.max_context = config.model_config.max_model_len
         settings = Settings.of(config)
-        self.wants_prolog = settings.enable_mlapo and settings.weight_nz_mode > 0
+        self.wants_prolog = (
+            settings.enable_mlapo and settings.weight_nz_mode > 0 and sizes_fit(self)
+        )
+        for projection in (self.fused_qkv_a_proj, self.q_b_proj) if self.wants_prolog else ():
+            if isinstance(projection.quant_method, QuantisedLinear):
+                projection.quant_method.prefer_dynamic()  # The prolog takes no fixed input scale.
+        self.int8_input = q_lora_rank is not None and takes_int8(self.fused_qkv_a_proj)
         self.prolog: Prolog | None = None
 
     def _refuse_unsupported(self, config: Any, modules: MLAModules, options: Any) -> None:
@@ -113,7 +118,7 @@ class AscendMLA(MultiHeadLatentAttentionWrapper):
             and chip.has("npu_interleave_rope")
             and getattr(self.kv_a_layernorm, "bias", None) is None
         )
-        if self.wants_prolog and prolog_fits(self):
+        if self.wants_prolog and weights_fit(self):
             self.prolog = self.prolog or Prolog()
             self.prolog.load(self)
 

@@ -22,20 +22,23 @@ def takes_int8(projection: Any) -> bool:
     return isinstance(getattr(projection.quant_method, "matmul", None), DynamicInt8)
 
 
-def prolog_fits(layer: Any) -> bool:
-    if layer.q_lora_rank not in (1536, 2048) or not current_chip().has("npu_mla_prolog_v3"):
-        return False
-    projections = layer.fused_qkv_a_proj, layer.q_b_proj
-    norms = layer.q_a_layernorm, layer.kv_a_layernorm
+def sizes_fit(layer: Any) -> bool:
     return (
-        layer.q_b_proj.params_dtype == torch.bfloat16
+        current_chip().has("npu_mla_prolog_v3")
+        and layer.q_lora_rank in (1536, 2048)
+        and layer.dtype == torch.bfloat16
         and layer.fused_qkv_a_proj.input_size in (*range(1024, 8193, 1024), 7680)
         and (layer.kv_lora_rank, layer.rope_size, layer.in_pairs) == (LATENT, ROPE, True)
         and layer.mla_attn.key_size in (128, 192)
         and layer.mla_attn.num_heads in (1, 2, 4, 8, 16, 32, 64, 128)
-        and all(
-            takes_int8(p) or type(p.quant_method) is UnquantizedLinearMethod for p in projections
-        )
+    )
+
+
+def weights_fit(layer: Any) -> bool:
+    projections = layer.fused_qkv_a_proj, layer.q_b_proj
+    norms = layer.q_a_layernorm, layer.kv_a_layernorm
+    return (
+        all(takes_int8(p) or type(p.quant_method) is UnquantizedLinearMethod for p in projections)
         and tuple(map(takes_int8, projections)) in _MODES
         and all(getattr(module, "bias", None) is None for module in (*projections, *norms))
     )

@@ -10,7 +10,13 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 from ascend_platform.quantisation.formats import Format
-from ascend_platform.quantisation.matmuls import Dequantised, Matmul, choose_matmul
+from ascend_platform.quantisation.matmuls import (
+    Dequantised,
+    DynamicInt8,
+    Matmul,
+    StaticInt8,
+    choose_matmul,
+)
 from ascend_platform.quantisation.parameters import PROCESSED, accepted, declare, exchange
 from ascend_platform.settings import Settings
 
@@ -20,8 +26,9 @@ _LONGEST_SIDE = 65535
 class QuantisedLinear(LinearMethodBase):
     matmul: Matmul
 
-    def __init__(self, scheme: Format) -> None:
-        self.scheme = scheme
+    def __init__(self, scheme: Format, shifted: bool = False) -> None:
+        """`shifted`: the checkpoint's integer biases may hold biases that it does not list."""
+        self.scheme, self.shifted = scheme, shifted
 
     def create_weights(
         self,
@@ -64,6 +71,11 @@ class QuantisedLinear(LinearMethodBase):
     def keep_float(self) -> None:
         """Make the layer's `weight` the float matrix, once it is loaded."""
         self.matmul = Dequantised(self.matmul.dtype)
+
+    def prefer_dynamic(self) -> None:
+        """For a layer without a bias: scale each token, where that computes the same product."""
+        if isinstance(self.matmul, StaticInt8) and not self.shifted:
+            self.matmul = DynamicInt8(self.matmul.dtype, self.matmul.nz)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if getattr(layer, PROCESSED, False):

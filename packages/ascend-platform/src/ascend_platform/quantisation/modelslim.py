@@ -1,5 +1,6 @@
 """`--quantization ascend`: checkpoints written by ModelSlim. Importing this file registers it."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,6 +26,11 @@ class ModelSlimConfig(QuantizationConfig):
     def __init__(self, schemes: dict[str, str] | None = None) -> None:
         super().__init__()
         self.schemes, self.file = schemes, FILE
+
+    @cached_property
+    def shifted(self) -> bool:
+        """Whether outlier suppression gave norms a bias, which the layers after them undo."""
+        return any(name.endswith("norm.bias") for name in self.schemes or ())
 
     @classmethod
     def get_name(cls) -> str:
@@ -87,7 +93,9 @@ class ModelSlimConfig(QuantizationConfig):
         if isinstance(layer, LinearBase):
             scheme = self._scheme(prefix)
             return (
-                QuantisedLinear(MODELSLIM[scheme]) if scheme != FLOAT else UnquantizedLinearMethod()
+                QuantisedLinear(MODELSLIM[scheme], self.shifted)
+                if scheme != FLOAT
+                else UnquantizedLinearMethod()
             )
         if not isinstance(layer, RoutedExperts):
             return None
