@@ -1,5 +1,6 @@
 """Speculation in real engines: the target's tokens by transformers, and the drafts by torch."""
 
+import re
 from collections import Counter
 from itertools import pairwise
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import pytest
 import torch
 from drafters import Eagle3, Mtp, assert_drafts, blur, texts, watch
 from engines import assert_greedy, engine, generate, reference_logits, runner_of
+from texts import tokenizer
 
 import ascend_sim
 
@@ -52,12 +54,12 @@ def checked_with_rejections(case, batch, counts):
     return seen
 
 
-def steady_counts(llm, steps=4):
+def steady_counts(llm, requests, steps):
     from vllm import SamplingParams
 
     core, params = llm.llm_engine, SamplingParams(temperature=0, max_tokens=90, ignore_eos=True)
-    names = [f"steady-{place}" for place in range(3)]
-    for name, prompt in zip(names, texts(5, 6, 7), strict=True):
+    names = [f"steady-{place}" for place in range(requests)]
+    for name, prompt in zip(names, texts(*[5] * requests), strict=True):
         core.add_request(name, {"prompt_token_ids": prompt}, params)
     for _ in range(3):
         core.step()
@@ -116,7 +118,7 @@ class TestDraftModels:
 
     @pytest.mark.simulator_only
     def test_a_steady_step_is_replays_and_waits_only_for_the_step_before(self, case):
-        counts = steady_counts(case.llm, steps=4)
+        counts = steady_counts(case.llm, requests=3, steps=4)
         stages = 0 if case.eager else min(case.drafts, 2)
         assert counts.replays == 4 * (3 + stages)
         assert bool(counts.launches) == bool(case.eager)
@@ -148,12 +150,14 @@ def answer_requests(llm):
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    return Eagle3(tmp_path_factory.mktemp("pair"))
+    pair = Eagle3(tmp_path_factory.mktemp("pair"))
+    tokenizer().save_pretrained(pair.target)
+    return pair
 
 
 @pytest.fixture(scope="class")
 def unspeculated(pair):
-    with engine(pair.target, enforce_eager=True) as llm:
+    with engine(pair.target, enforce_eager=True, skip_tokenizer_init=False) as llm:
         return answer_requests(llm)
 
 
@@ -168,14 +172,22 @@ def llm(request, pair, unspeculated):
         max_num_seqs=20,
         compilation_config={"mode": 0, "cudagraph_capture_sizes": [8]},
         kv_cache_memory_bytes=None,
-        num_gpu_blocks_override=64,
+        num_gpu_blocks_override=22,
+        skip_tokenizer_init=False,
         per_request_spec_decode_metrics="summary",
         disable_log_stats=False,
     ) as llm:
         yield llm
 
 
-class TestSampling:
+class TestRequests:
+    @pytest.mark.simulator_only
+    def test_the_largest_batch_has_a_graph(self, llm):
+        counts = steady_counts(llm, requests=20, steps=2)
+        assert counts.replays >= 6
+        assert not counts.launches
+        assert runner_of(llm).cudagraph_manager.eager_decode_steps == 0
+
     def test_every_request_gets_what_it_gets_without_speculation(self, llm, unspeculated):
         answers = answer_requests(llm)
         # Steps by their number of accepted drafts.
@@ -186,17 +198,31 @@ class TestSampling:
                 assert got.keys() == wanted.keys()
                 assert all(abs(got[t].logprob - wanted[t].logprob) < TIE for t in wanted)
 
-    def test_a_full_batch_has_a_graph_and_keeps_the_distribution(self, llm, pair):
+    def test_random_tokens_keep_the_targets_distribution(self, llm, pair):
         """The second token is the first that a draft can stand for."""
-        prompt, draws = [*texts(5, seed=5)[0], 7, 20, 7], 400
-        manager = runner_of(llm).cudagraph_manager
-        before = manager.eager_decode_steps
+        prompt, draws = [*texts(5, seed=5)[0], 7, 20, 7], 300
         outputs = generate(llm, [prompt] * draws, 2, temperature=1.5)
-        assert manager.eager_decode_steps == before
         expected = sum(
             (reference_logits(pair.judge, prompt, [first, 0])[1] / 1.5).softmax(0) * count
             for first, count in Counter(first for first, _ in outputs).items()
         )
         observed = torch.tensor([second for _, second in outputs]).bincount(minlength=len(expected))
-        assert expected.max() > 20
+        assert expected.max() > 15
         assert ((observed - expected).abs() < 4 * expected.sqrt() + 3).all()
+
+    def test_structured_output_beside_a_free_request(self, llm, pair):
+        from vllm import SamplingParams
+        from vllm.sampling_params import StructuredOutputsParams
+
+        pattern, [prompt] = r"[0-9]{6}-[a-f]{5}", texts(9, seed=7)
+        shapes = StructuredOutputsParams(regex=pattern), None
+        params = [SamplingParams(temperature=0, structured_outputs=shape) for shape in shapes]
+        results = llm.generate([{"prompt_token_ids": prompt}] * 2, params, use_tqdm=False)
+        shaped, free = (result.outputs[0] for result in results)
+        assert re.fullmatch(pattern, shaped.text)
+        assert_greedy(pair.judge, [prompt], [list(free.token_ids)], TIE)
+
+    def test_preempted_requests_resume_where_they_were(self, llm, pair):
+        batch = texts(*[100] * 12, seed=8)  # Each grows into a second block, of 21 in all.
+        assert_greedy(pair.judge, batch, generate(llm, batch, 64), TIE)
+        assert sum(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")

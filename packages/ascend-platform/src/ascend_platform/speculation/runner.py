@@ -63,6 +63,17 @@ class SpeculativeRunner(AscendRunner):
         """Every scheduled draft is verified, so the scheduler needs no counts from the device."""
         return None, None
 
+    def _dummy_run(self, num_tokens: int, *args: Any, **options: Any) -> Any:
+        """Start-up ends with one token for each request, which would be reported as graphless."""
+        width = self.decode_query_len
+        if num_tokens <= self.max_num_reqs and not options.keys() & {
+            "uniform_decode",
+            "is_profile",
+        }:
+            num_tokens = min(num_tokens, self.max_num_tokens // width) * width
+            options["uniform_decode"] = True
+        return super()._dummy_run(num_tokens, *args, **options)
+
     @torch.inference_mode()
     def _dummy_sampler_run(self, hidden_states: Tensor) -> None:
         """vLLM would leave the logits of the drafts out of its memory profile."""
