@@ -46,8 +46,9 @@ def rope_case(tokens: int, heads: tuple[int, int], head: int, rotary: int, norme
     q, k, v = qkv.split(widths, -1)
 
     def fused() -> list[Tensor]:
-        settings = (*weights, 1e-6, 1e-6, head, rotary, False)
-        return [*rope_and_cache(q, k, table, None, positions, *settings, v, *ours, slots), *ours]
+        settings = (weights[0], weights[1], 1e-6, 1e-6, head, rotary, False)
+        caches = (ours[0], ours[1])
+        return [*rope_and_cache(q, k, table, None, positions, *settings, v, *caches, slots), *ours]
 
     def unfused(dtype: torch.dtype) -> list[Tensor]:
         cos, sin = table[positions].to(dtype)[:, None].chunk(2, -1)

@@ -6,12 +6,14 @@ call tries them against the plain operators, and all ranks adopt one verdict.
 
 import logging
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import _functional_collectives as functional
+from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
 from torch.nn.functional import linear
 
 from ascend_compiler.ops import define
@@ -38,7 +40,8 @@ def overlapped(
     reduce: Callable[[Tensor], Tensor],
 ) -> Tensor:
     """`reduce(linear(x, weight, bias))`, where `reduce` is an all-reduce or a reduce-scatter."""
-    if x.numel() < MIN_ROWS * x.shape[-1] or torch.npu.is_current_stream_capturing():
+    small = x.numel() < MIN_ROWS * x.shape[-1]
+    if small or torch.get_device_module(x.device).is_current_stream_capturing():
         return reduce(linear(x, weight, bias))
     verdicts, key = _verdicts.setdefault(group, {}), (scatter, weight.shape)
     if key not in verdicts:
@@ -57,7 +60,8 @@ def overlapped(
 def _fused(
     x: Tensor, weight: Tensor, bias: Tensor | None, scatter: bool, group: dist.ProcessGroup
 ) -> Tensor:
-    name = group._get_backend(x.device).get_hccl_comm_name(dist.get_rank())
+    hccl: Any = group._get_backend(x.device)
+    name = hccl.get_hccl_comm_name(dist.get_rank())
     if scatter:
         return torch.ops.npu.npu_mm_reduce_scatter_base(
             x, weight.t(), name, group.size(), comm_mode="aiv"
@@ -101,7 +105,7 @@ def _try(
 
 def matmul_reduce(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int, group: str) -> Tensor:
     """All-reduces when `parts` is 1. Otherwise each rank keeps its part of dimension 0."""
-    ranks = dist.distributed_c10d._resolve_process_group(group)
+    ranks = _resolve_process_group(GroupName(group))
 
     def reduce(y: Tensor) -> Tensor:
         if parts == 1:

@@ -49,8 +49,9 @@ class _Entry:
     kernels_after: int
 
     def report(self, outcome: str) -> Report:
-        counts = (Counter(self.fired), self.kernels_before, self.kernels_after)
-        return Report(*counts, **{outcome: 1})
+        report = Report(Counter(self.fired), self.kernels_before, self.kernels_after)
+        setattr(report, outcome, 1)
+        return report
 
 
 class Compiler:

@@ -58,7 +58,7 @@ class Editor:
 
     def _evaluate(self, node: Node) -> None:
         args, kwargs = fx.map_arg((node.args, node.kwargs), val)
-        assert callable(node.target)
+        assert callable(node.target) and self.mode.shape_env is not None
         with pretending(self.mode), self.mode.shape_env.suppress_guards():
             node.meta["val"] = node.target(*args, **kwargs)
 

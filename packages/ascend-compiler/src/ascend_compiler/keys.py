@@ -44,10 +44,11 @@ def describe(inputs: Sequence[Any]) -> str:
     def number(value: Any) -> str:
         if not isinstance(value, _SYMBOLIC):
             return repr(value)
-        expression = value.node.expr
+        node: Any = value.node
+        expression = node.expr
         for symbol in sorted(expression.free_symbols - symbols.keys(), key=str):
             symbols[symbol] = sympy.Symbol(f"n{len(symbols)}")
-            ranges.append(value.node.shape_env.var_to_range.get(symbol))
+            ranges.append(node.shape_env.var_to_range.get(symbol))
         return str(expression.xreplace(symbols))
 
     def one(value: Any) -> str:

@@ -1,7 +1,7 @@
 """What the compiler did."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass
@@ -38,7 +38,7 @@ def record(graph: Report) -> None:
 def report(*, reset: bool = False) -> Report:
     """Everything compiled in this process since it started, or since the last reset."""
     global _total
-    snapshot = Report(**vars(_total) | {"fired": _total.fired.copy()})
+    snapshot = replace(_total, fired=_total.fired.copy())
     if reset:
         _total = Report()
     return snapshot

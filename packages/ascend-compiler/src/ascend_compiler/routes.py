@@ -83,7 +83,7 @@ def generate(
 def _is_beyond_vendor(node: fx.Node) -> bool:
     if node.op != "call_function" or name_of(node):
         return False
-    return node.target.__name__ not in _VENDOR_FUNCTIONS
+    return getattr(node.target, "__name__", None) not in _VENDOR_FUNCTIONS
 
 
 def _writes_inputs(graph: fx.Graph) -> bool:

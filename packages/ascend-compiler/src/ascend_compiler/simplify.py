@@ -86,7 +86,7 @@ def simplify(graph: Graph, mode: FakeTensorMode) -> Counter[str]:
     return removed
 
 
-def _respelt(node: Node, x: Node, editor: Editor) -> Node | None:
+def _respelt(node: Any, x: Node, editor: Editor) -> Node | None:
     target, out = node.target, val(node)
     if target in _SPELT_RESHAPES or target in _IMPLIED_RESHAPES:
         return _as_one_reshape(node, x, editor)
@@ -134,7 +134,7 @@ def _as_one_reshape(node: Node, x: Node, editor: Editor) -> Node | None:
     return editor.reshape(source, val(node).shape)
 
 
-def _whole_view(node: Node, x: Any) -> Node | None:
+def _whole_view(node: Any, x: Any) -> Node | None:
     if node.target in _WHOLE_IF_SAME_SHAPE:
         return x if same_shape(val(x).shape, val(node).shape) else None
     if node.target is aten.to.dtype:
@@ -164,7 +164,7 @@ def _needless_clone(node: Node, x: Any) -> Node | None:
     return x if unchanged and is_needless_copy(node, x) else None
 
 
-def _self_copy(node: Node, to: Any) -> Node | None:
+def _self_copy(node: Any, to: Any) -> Node | None:
     if node.target is not aten.copy_.default or not is_tensor(source := node.args[1]):
         return None
     if _same_view(to, source):

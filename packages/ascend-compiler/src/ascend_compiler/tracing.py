@@ -8,7 +8,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -54,8 +54,8 @@ def faked(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
     """The inputs in one fake mode. vLLM makes a new mode for each size that it compiles."""
     modes = (x.fake_mode for x in inputs if isinstance(x, FakeTensor))
     context = TracingContext.try_get()
-    mode = next(modes, None) or (context and context.fake_mode)
-    mode = mode or FakeTensorMode(shape_env=ShapeEnv())
+    found = next(modes, context.fake_mode if context else None)
+    mode = found or FakeTensorMode(shape_env=ShapeEnv())
 
     fakes: list[Any] = []
     seen = set()
@@ -73,6 +73,7 @@ def faked(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
 @contextmanager
 def pretending(mode: FakeTensorMode) -> Iterator[None]:
     """Operators called inside work out shapes only."""
+    assert mode.shape_env is not None
     with (
         tracing(TracingContext(mode)),
         mode,
@@ -98,7 +99,7 @@ def trace(
     traced.graph.set_codegen(fx.CodeGen())
     for placeholder, value in zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True):
         placeholder.meta["val"] = value
-    output = traced.graph.output_node()
+    output: Any = traced.graph.output_node()
     output.args = (tuple(output.args[0]),)
     return traced
 
@@ -126,7 +127,7 @@ class _Runner(fx.Interpreter):
 
     @property
     def tracer(self) -> Any:
-        return proxy_tensor.get_proxy_mode().tracer
+        return cast(Any, proxy_tensor.get_proxy_mode()).tracer
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
@@ -143,7 +144,7 @@ class _Runner(fx.Interpreter):
         return super().call_method(target, args, kwargs)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if target is torch._C._autograd._get_data_attr:
+        if target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
             target = torch.ops.aten.detach.default
         elif _DONATING.fullmatch(str(target)):
             target = target.overloadpacket.default

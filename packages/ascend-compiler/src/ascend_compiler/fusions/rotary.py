@@ -62,7 +62,8 @@ class _Rotation:
 
 
 def _rotation(site: Site, out: Node, captured: dict[str, Any]) -> _Rotation | None:
-    x, sin, cos = whole_of(captured["x1"], captured["x2"]), captured["sin"], captured.get("cos")
+    x, sin = whole_of(captured["x1"], captured["x2"]), captured["sin"]
+    cos: Any = captured.get("cos")
     if x is None:
         return None
     size = val(x).shape[-1]
@@ -104,7 +105,8 @@ def q_and_k(site: Site, **captured: Any) -> Replacements | None:
     rows = (math.prod(k.angle_shape[:-1]), int(k.angle_shape[-1]))
     cos, sin = (site.reshape(x, rows) for x in (k.cos, k.sin))
     inputs = swapped(q.x), swapped(k.x)
-    rope = Rope(*inputs, cos, sin, None, *NO_NORMS, int(shapes[1][-1]), k.size, False)
+    settings = (*NO_NORMS, int(shapes[1][-1]), k.size, False)
+    rope = Rope(inputs[0], inputs[1], cos, sin, None, *settings)
     if not rope.fits(site, token_dims=len(shapes[0]) - 2):
         return None
     results = rope.flat(site, token_dims=len(shapes[0]) - 2).emit(site)

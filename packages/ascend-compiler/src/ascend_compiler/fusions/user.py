@@ -3,17 +3,18 @@
 import inspect
 import operator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
 from torch._inductor.pattern_matcher import KeywordArg
+from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ascend_compiler.fusing import Fusion, Replacements, Site
 from ascend_compiler.matching import Call, Item, Named
-from ascend_compiler.nodes import arguments, is_tensor, name_of, same_shape, val
+from ascend_compiler.nodes import arguments, is_tensor, same_shape, val
 from ascend_compiler.patterns import Pattern
 from ascend_compiler.simplify import simplify
 from ascend_compiler.source import render
@@ -30,7 +31,7 @@ def as_fusion(pattern: Pattern) -> tuple[Fusion, list[str]]:
     ]
     search, replacement = (trace(f, inputs, mode) for f in (pattern.search, pattern.replace))
     simplify(search.graph, mode)
-    results = search.graph.output_node().args[0]
+    results: Any = search.graph.output_node().args[0]
     if len(results) != 1 or not is_tensor(results[0]) or results[0].op != "call_function":
         raise ValueError(f"Pattern {pattern.name!r}: search must compute and return one tensor")
     names: dict[Any, str] = {}
@@ -71,8 +72,10 @@ def _expression(node: Any, names: dict[Any, str], used: set[str]) -> Any:
     if not isinstance(node, fx.Node):
         return node
     if node.target is operator.getitem:
-        return Named(node.name, Item(_expression(node.args[0], names, used), node.args[1]))
-    if not name_of(node):
+        return Named(
+            node.name, Item(_expression(node.args[0], names, used), cast(int, node.args[1]))
+        )
+    if not isinstance(node.target, OpOverload):
         raise ValueError(f"A pattern's search cannot contain {node.target}; use torch operators")
     given = {name: _expression(x, names, used) for name, x in arguments(node).items()}
     return Named(node.name, Call(node.target, **given))
@@ -93,7 +96,7 @@ def _rewrite(pattern: Pattern, site: Site, **captured: Any) -> Replacements | No
         if node.op == "call_function":
             args, kwargs = fx.map_arg((node.args, node.kwargs), nodes.__getitem__)
             nodes[node] = site.call(node.target, *args, **kwargs)
-    new, old = nodes[graph.output_node().args[0][0]], val(site.anchor)
+    new, old = nodes[graph.output_node().all_input_nodes[0]], val(site.anchor)
     if val(new).dtype != old.dtype or not same_shape(val(new).shape, old.shape):
         raise ValueError(
             f"Pattern {pattern.name!r}: replace gives {val(new).dtype} {list(val(new).shape)} "

@@ -148,8 +148,8 @@ def _samples() -> Iterator[Launch]:
         caches = torch.zeros(2, 3, 4, widths[1], dtype=dtype)
         slots = torch.tensor([5, -1, 0, 11, 7, 2])
         write = (v, *caches, slots) if cached else (None,) * 4
-        launch = _launch(q, k, *angles, *weights, 1e-6, 0.1, head, rotary, interleaved, *write)
-        yield Launch((3,), launch.args)
+        args: list[Any] = [q, k, *angles, *weights, 1e-6, 0.1, head, rotary, interleaved, *write]
+        yield Launch((3,), _launch(*args).args)
 
 
 # fmt: off

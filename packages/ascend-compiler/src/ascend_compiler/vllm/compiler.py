@@ -30,7 +30,7 @@ class AscendCompiler(CompilerInterface):
     def compile_factors(self, vllm_config: VllmConfig) -> dict[str, Any]:
         self._manager = AscendPassManager()
         self._manager.configure(vllm_config)
-        device = torch.device("npu", torch.npu.current_device())
+        device = torch.device("npu", torch.get_device_module("npu").current_device())
         return {
             "route": self._manager.compiler().route,
             "passes": self._manager.uuid(),

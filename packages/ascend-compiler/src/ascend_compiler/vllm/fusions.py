@@ -48,7 +48,7 @@ def rope_and_layer_cache(
         return kernel.rope(*args)
     planes = layer.impl.kv_planes(cache) if hasattr(layer.impl, "kv_planes") else None
     if planes is not None and planes[0].dtype == k.dtype:
-        return kernel.rope_and_cache(*args, v, *planes, slots)
+        return kernel.rope_and_cache(*args, v, planes[0], planes[1], slots)
     q, k = kernel.rope(*args)
     layer.impl.do_kv_cache_update(layer, k, v.unflatten(1, (k.shape[1], -1)), cache, slots)
     return q, k

@@ -89,14 +89,14 @@ def regions(model: nn.Module) -> Iterator[None]:
         undo.enter_context(torch._dynamo.config.patch(inline_invoke_subgraph=True))
         for layer, sharing in zip(layers, _sharing(layers), strict=True):
             undo.enter_context(patch.object(layer, "_ascend_sharing", sharing, create=True))
-        for kind in set(map(type, layers)):
+        for kind in {type(layer) for layer in layers}:
             undo.enter_context(patch.object(kind, "forward", _region(kind.forward, len(layers))))
         yield
 
 
 def _region(original: Callable[..., Any], layers: int) -> Callable[..., Any]:
     @torch.compiler.nested_compile_region(max_reuse_entries=layers)
-    def region(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def region(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self._ascend_sharing < 0:  # Never true; the comparison is there to leave a guard.
             raise AssertionError
         return original(self, *args, **kwargs)

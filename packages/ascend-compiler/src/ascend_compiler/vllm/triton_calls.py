@@ -7,6 +7,7 @@ import copy
 import json
 import sys
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import fx
@@ -18,7 +19,8 @@ def describe(graph: fx.GraphModule) -> str | None:
     """Each launch's kernel and constant arguments, or None if another process cannot find them."""
     launches = []
     for node in _launches(graph):
-        function = kernel = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
+        kernel: Any = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
+        function = kernel
         while hasattr(function, "fn"):
             function = function.fn
         constants = kernel_side_table.get_constant_args(node.kwargs["constant_args_idx"])
@@ -48,6 +50,6 @@ def refuse_if_stale(graph: fx.GraphModule) -> None:
         raise RuntimeError("its Triton kernels cannot be found without tracing the model")
 
 
-def _launches(graph: fx.GraphModule) -> list[fx.Node]:
+def _launches(graph: fx.GraphModule) -> list[Any]:
     launch = torch.ops.higher_order.triton_kernel_wrapper_mutation
     return list(graph.graph.find_nodes(op="call_function", target=launch))
