@@ -9,6 +9,8 @@ import pytest
 import ascend_sim
 
 EVERY_CHIP = [
+    "test_lora.py",
+    "test_sleep.py",
     "test_requests.py",
     "test_launch_commands.py::test_the_300i_duo_command",
     "test_families.py::test_family[mixed-windows]",

@@ -116,7 +116,7 @@ class TestTwoNodes:
         logs = tmp_path_factory.mktemp("logs")
         with socket.create_server(("127.0.0.1", 0)) as spare:
             flags = [*shlex.split(SMALL + TWO_NODES), str(spare.getsockname()[1])]
-        env = ascend_sim.environment(devices=2) | QUICK | {"VLLM_SERVER_DEV_MODE": "1"}
+        env = ascend_sim.environment(devices=2) | VARIABLES | QUICK | {"VLLM_SERVER_DEV_MODE": "1"}
         vllm = Path(sys.executable).with_name("vllm")
         with (logs / "second").open("w") as log:
             second = subprocess.Popen(

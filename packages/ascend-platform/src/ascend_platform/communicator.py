@@ -16,7 +16,8 @@ from vllm.distributed.device_communicators.xpu_communicator import XpuCommunicat
 class HcclCommunicator(XpuCommunicator):
     """vLLM captures graphs only with its CUDA and XPU classes, hence the base.
 
-    Every method can be captured. None changes its input, except `broadcast`.
+    No method changes its input, except `broadcast`. Uneven parts travel by all-to-all, since
+    torch_npu offers HCCL's uneven gather and scatter on some chips only.
     """
 
     broadcast = DeviceCommunicatorBase.broadcast
@@ -44,12 +45,12 @@ class HcclCommunicator(XpuCommunicator):
         if isinstance(input_, list):
             return [self.all_gatherv(each, dim, sizes) for each in input_]
         mine = input_.movedim(dim, 0).contiguous()
-        sizes = sizes or [len(mine)] * self.world_size
-        gathered = mine.new_empty(sum(sizes), *mine.shape[1:])
-        if len(set(sizes)) == 1:
-            dist.all_gather_single(gathered, mine, group=self.device_group)
+        if sizes and len(set(sizes)) > 1:
+            copies = mine.expand(self.world_size, *mine.shape).flatten(0, 1)
+            gathered = self.all_to_all_single(copies, sizes, [len(mine)] * self.world_size)
         else:
-            dist.all_gather(list(gathered.split(sizes)), mine, group=self.device_group)
+            gathered = mine.new_empty(len(mine) * self.world_size, *mine.shape[1:])
+            dist.all_gather_single(gathered, mine, group=self.device_group)
         return gathered.movedim(0, dim).contiguous()
 
     def gather(self, input_: Tensor, dst: int = 0, dim: int = -1) -> Tensor | None:
@@ -64,12 +65,13 @@ class HcclCommunicator(XpuCommunicator):
     ) -> Tensor:
         """Rank i keeps `sizes[i]` of `dim` of the sum; without `sizes`, all keep the same."""
         whole = input_.movedim(dim, 0).contiguous()
-        sizes = sizes or [len(whole) // self.world_size] * self.world_size
-        mine = whole.new_empty(sizes[self.rank_in_group], *whole.shape[1:])
-        if len(set(sizes)) == 1:
-            dist.reduce_scatter_single(mine, whole, group=self.device_group)
+        if sizes and len(set(sizes)) > 1:
+            rows = sizes[self.rank_in_group]
+            terms = self.all_to_all_single(whole, [rows] * self.world_size, sizes)
+            mine = terms.unflatten(0, (self.world_size, rows)).sum(0, dtype=whole.dtype)
         else:
-            dist.reduce_scatter(mine, list(whole.split(sizes)), group=self.device_group)
+            mine = whole.new_empty(len(whole) // self.world_size, *whole.shape[1:])
+            dist.reduce_scatter_single(mine, whole, group=self.device_group)
         return mine.movedim(0, dim).contiguous()
 
 

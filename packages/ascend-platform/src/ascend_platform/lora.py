@@ -140,7 +140,7 @@ class _Joined:
         torch.ops.vllm.ascend_add_lora(y, x, self.a, self.b, self.foreign, self.used)
 
 
-def prepare(model: torch.nn.Module) -> None:
+def prepare(model: Any) -> None:
     """Lays out the model's adapter slots for our matmuls. Call while they are still empty."""
     for layer in model.modules():
         if not hasattr(layer, "lora_b_stacked"):

@@ -5,7 +5,6 @@ torch_npu's `copy_` into such a tensor from any other format returns without wri
 
 from typing import Any, NoReturn
 
-import torch
 import torch_npu
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
@@ -17,7 +16,7 @@ def is_tiled(weight: Any) -> bool:
     return weight.is_npu and torch_npu.get_npu_format(weight) == torch_npu.Format.FRACTAL_NZ
 
 
-def keep_reloadable(model: torch.nn.Module) -> None:
+def keep_reloadable(model: Any) -> None:
     """A reload builds each layer anew, has it processed, and copies the result into place."""
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
