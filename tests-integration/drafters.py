@@ -49,7 +49,7 @@ def _attention_only(folder, model_type, **changes):
 
 
 class Eagle3:
-    def __init__(self, root):
+    def __init__(self, root, layers=(0, 1, 2)):
         self.target, self.folder = str(root / "target"), root / "drafter"
         changes = {"head_dim": 64, "num_key_value_heads": 1, "rms_norm_eps": 1e-9}
         weights = _attention_only(self.target, "llama", **changes)
@@ -76,7 +76,7 @@ class Eagle3:
             num_hidden_layers=1,
             draft_vocab_size=len(SPOKEN),
             norm_before_residual=True,
-            eagle_aux_hidden_state_layer_ids=[0, 1, 2],
+            eagle_aux_hidden_state_layer_ids=layers,
         )
         self.config = {"method": "eagle3", "model": str(self.folder)}
         self.judge = reference(self.target)

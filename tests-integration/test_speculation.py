@@ -8,7 +8,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 from drafters import Eagle3, Mtp, assert_drafts, blur, texts, watch
-from engines import assert_greedy, engine, generate, reference_logits, runner_of
+from engines import (
+    assert_greedy,
+    checkpoint,
+    engine,
+    generate,
+    prompts,
+    reference,
+    reference_logits,
+    runner_of,
+)
+from expert_models import MODELS
+from quantisers import PROJECTIONS, modelslim
 from texts import tokenizer
 
 import ascend_sim
@@ -125,6 +136,45 @@ class TestDraftModels:
         assert not counts.copies["host_to_device"]
         # One wait is the engine's own, for the tokens.
         assert dict(counts.synchronisations) == {"event": 4 if case.attention == "triton" else 8}
+
+
+def test_a_quantised_checkpoint_drafts_with_its_own_layer(tmp_path):
+    pair, folder = Mtp(tmp_path), tmp_path / "quantised"
+    rules = {r"self_attn.*" + PROJECTIONS: "W8A8_DYNAMIC", r"mlp.*_proj$": "W8A8_DYNAMIC"}
+    modelslim([(pair.target, folder, rules)])
+    options = pair.config | {"num_speculative_tokens": 2}
+    with engine(str(folder), speculative_config=options, compilation_config=graphs(2)) as llm:
+        weights = runner_of(llm).get_draft_model().parameters()
+        assert any(weight.dtype == torch.int8 for weight in weights)
+        with watch(llm) as seen:
+            generate(llm, texts(9, 30), 30)
+    # The two round their activations differently.
+    gained = [gain for lengths in seen.values() for gain in gains(lengths)]
+    assert sum(gained) / len(gained) > 2.5
+
+
+WINDOWS = {"use_sliding_window": True, "sliding_window": 24, "head_dim": 64}
+WINDOWS["layer_types"] = ["sliding_attention", "full_attention"]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        # The drafter's cache is narrower than the model's, or of another kind.
+        ("qwen3_moe", MODELS["qwen3_moe"] | {"head_dim": 64}),
+        ("deepseek_v3", MODELS["deepseek_v3"] | {"num_hidden_layers": 3}),
+        ("qwen2", WINDOWS),
+        # It is as wide, and joins one of two groups of caches.
+        ("qwen2", WINDOWS | {"num_key_value_heads": 1}),
+    ],
+)
+def test_a_strangers_drafter_costs_only_time(tmp_path, family, changes):
+    model = checkpoint(tmp_path / "model", family, **changes)
+    layers = [1, 2, 3] if family == "deepseek_v3" else [0, 1, 2]
+    options = Eagle3(tmp_path, layers).config | {"num_speculative_tokens": 3}
+    with engine(model, speculative_config=options, compilation_config=graphs(2)) as llm:
+        batch = prompts(1, 150, 125)
+        assert_greedy(reference(model), batch, generate(llm, batch, 12))
 
 
 REQUESTS = [

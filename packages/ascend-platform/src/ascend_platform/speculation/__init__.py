@@ -47,10 +47,23 @@ def configure(config: VllmConfig) -> None:
         )
     if not has_draft_model(config):
         return
+    if _caches_differ(config):
+        # vLLM mixes sizes only in this layout, and only among layers that share a block table.
+        config.cache_config.kv_cache_layout = "LBHNC"
+        config.scheduler_config.disable_hybrid_kv_cache_manager = True
     if speculation.enforce_eager:
         logger.warning_once("Remove enforce_eager from --speculative-config to draft in graphs.")
     if speculation.draft_tensor_parallel_size != config.parallel_config.tensor_parallel_size:
         logger.warning_once("draft_tensor_parallel_size is ignored: all ranks share the drafter.")
+
+
+def _caches_differ(config: VllmConfig) -> bool:
+    """Whether a token takes another amount of a layer's cache in the drafter than in the model."""
+    target, drafter = (
+        (model.use_mla, model.get_num_kv_heads(config.parallel_config) * model.get_head_size())
+        for model in (config.model_config, config.speculative_config.draft_model_config)
+    )
+    return target != drafter
 
 
 def _unsupported(config: VllmConfig) -> Iterator[tuple[str, object]]:
@@ -65,6 +78,13 @@ def _unsupported(config: VllmConfig) -> Iterator[tuple[str, object]]:
     yield "--enable-lora", config.lora_config
     if method in ("eagle3", "mtp"):
         yield f"{method} for a multimodal model", config.model_config.supports_multimodal_inputs
+    if method == "eagle3" and _caches_differ(config):
+        kept = config.scheduler_config.disable_hybrid_kv_cache_manager is False
+        yield "--no-disable-hybrid-kv-cache-manager with this drafter's KV heads", kept
+        yield (
+            "--prefix-match-unit with this drafter's KV heads",
+            config.cache_config.prefix_match_unit,
+        )
     if method == "mtp":
         kind = speculation.draft_model_config.architecture
         yield f"mtp with {kind} (only DeepSeek V3's)", kind != "DeepSeekMTPModel"

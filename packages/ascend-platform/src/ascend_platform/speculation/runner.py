@@ -33,6 +33,15 @@ class SpeculativeRunner(AscendRunner):
         # One is being read while the next is on its way.
         self._computed = Downloads(self.req_states.num_computed_tokens.gpu, 2, self.main_stream)
 
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        """Where vLLM had to lay caches out block by block, each is read as two planes instead."""
+        super().initialize_kv_cache(*args, **kwargs)
+        for layer in self.compilation_config.static_forward_context.values():
+            cache = getattr(layer, "kv_cache", None)
+            if isinstance(cache, Tensor) and cache.dim() == 4 and cache.is_contiguous():
+                blocks, planes, *rest = cache.shape
+                layer.kv_cache = cache.view(planes, blocks, *rest).transpose(0, 1)
+
     def download_progress(self) -> None:
         computed, arrived = self._computed.start()
 
