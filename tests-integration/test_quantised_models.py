@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -50,15 +50,22 @@ PROLOG = {
 }
 
 
-def shifted(folder):
+DEEPSEEK_SHIFTS = {
+    "0.input_layernorm": ("0.self_attn.q_a_proj", "0.self_attn.kv_a_proj_with_mqa"),
+    "0.post_attention_layernorm": ("0.mlp.gate_proj", "0.mlp.up_proj"),
+    "1.self_attn.q_a_layernorm": ("1.self_attn.q_b_proj",),
+}
+LLAMA_SHIFTS = {
+    "1.input_layernorm": tuple(f"1.self_attn.{part}_proj" for part in "qkv"),
+    "0.post_attention_layernorm": ("0.mlp.gate_proj", "0.mlp.up_proj"),
+}
+
+
+def shifted(folder, users_of_norms):
     """The same function, with biases where ModelSlim's outlier suppression puts them."""
     shutil.copytree(folder, target := f"{folder}-shifted")
     tensors = load_file(f"{target}/model.safetensors")
-    for norm, users in (
-        ("0.input_layernorm", ("0.self_attn.q_a_proj", "0.self_attn.kv_a_proj_with_mqa")),
-        ("0.post_attention_layernorm", ("0.mlp.gate_proj", "0.mlp.up_proj")),
-        ("1.self_attn.q_a_layernorm", ("1.self_attn.q_b_proj",)),
-    ):
+    for norm, users in users_of_norms.items():
         shift = torch.randn_like(tensors[f"model.layers.{norm}.weight"])
         tensors[f"model.layers.{norm}.bias"] = shift
         for name in (f"model.layers.{user}" for user in users):
@@ -88,7 +95,11 @@ def slim(tmp_path_factory):
         "int4-bf16-nd": (bfloat, INT4),
         "mixed": (deepseek, MIXED),
         "mixed-other": (tiny(root / "o", "deepseek_v3", seed=3), MIXED),
-        "shifted": (shifted(deepseek), DYNAMIC),
+        "shifted-d": (shifted(deepseek, DEEPSEEK_SHIFTS), DYNAMIC),
+        "shifted-l": (
+            shifted(tiny(root / "l", "llama", initializer_range=0.06), LLAMA_SHIFTS),
+            DYNAMIC,
+        ),
         "prolog-half": (wide, {"q_b_proj$": "W8A8_DYNAMIC"}),
         "prolog-int8": (wide, {FLOAT_LATENT: "W8A8"}),
         "smol": (snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"]), DYNAMIC),
@@ -211,10 +222,11 @@ def test_mixed_schemes_in_compiled_graphs_and_after_reloads(slim):
         assert addresses(runner.model) == before
 
 
-def test_biases_from_outlier_suppression_are_applied(slim):
-    """Here the latent's own projection is quantised too."""
-    with engine(str(slim / "shifted"), **BUDGET | NO_PIECES) as llm:
-        assert_nearly_greedy(slim / "d", answers(llm))
+@pytest.mark.parametrize("name", ["d", "l"], ids=["deepseek", "llama"])
+def test_biases_from_outlier_suppression_are_applied(slim, name):
+    """DeepSeek's latent projection is quantised too, and Llama is transformers' own model."""
+    with engine(str(slim / f"shifted-{name}"), **BUDGET | NO_PIECES) as llm:
+        assert_nearly_greedy(slim / name, answers(llm))
 
 
 def test_awq_deepseek_in_graphs(tmp_path):
@@ -239,10 +251,8 @@ def test_smollm2_keeps_its_perplexity(slim):
     from transformers import AutoTokenizer
     from vllm import SamplingParams
 
-    licence = Path(__file__).parents[1].joinpath("LICENSE").read_text()
-    docs = " ".join(Path(__file__).parents[1].joinpath("docs/uva-buffer.md").read_text().split())
     encode = AutoTokenizer.from_pretrained(SMOL).encode
-    texts = [encode(" ".join(licence.split()))[300:556], encode(docs)[:256]]
+    texts = [encode(" ".join(topics[name].split()))[:256] for name in ("exceptions", "objects")]
     with engine(str(slim / "smol"), dtype="bfloat16", enforce_eager=True, max_num_seqs=2) as llm:
         params = SamplingParams(max_tokens=1, prompt_logprobs=0)
         outputs = llm.generate([{"prompt_token_ids": text} for text in texts], params)

@@ -60,6 +60,20 @@ def test_it_is_found_however_it_was_saved(tmp_path, parts, flag, encoding):
     assert config.quant_config.schemes[f"{LAYER}.weight"] == "W8A8_DYNAMIC"
 
 
+def test_it_is_fetched_from_modelscope(tmp_path, parts, monkeypatch):
+    from vllm import envs
+    from vllm.model_executor.model_loader import weight_utils
+
+    from ascend_platform.quantisation.description import summarise
+
+    (tmp_path / FILE).write_text(json.dumps(parts[1]))
+    download = mock.Mock(return_value=str(tmp_path))
+    monkeypatch.setitem(vars(envs), "VLLM_USE_MODELSCOPE", True)
+    monkeypatch.setattr(weight_utils, "maybe_download_from_modelscope", download)
+    assert summarise("owner/model", "v1")[f"{LAYER}.weight"] == "W8A8_DYNAMIC"
+    download.assert_called_once_with("owner/model", "v1", allow_patterns=[FILE])
+
+
 def test_a_copy_in_the_model_config_is_no_obstacle(tmp_path, parts):
     copy = parts[1] | {"model_quant_type": "W8A8_DYNAMIC"}
     assert configured(tmp_path, *parts, copy).quant_config.schemes["model.norm.weight"] == "FLOAT"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
@@ -29,9 +30,14 @@ _TYPES = {
 
 def summarise(model: str, revision: str | None) -> dict[str, str]:
     """The scheme of each weight and bias. A layer's experts are one entry, without the number."""
-    path = Path(model, FILE)
-    described = _read(path, model, revision)
-    if headers := get_safetensors_params_metadata(model, revision=revision):
+    path, folder = Path(model, FILE), model
+    if envs.VLLM_USE_MODELSCOPE:
+        from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
+
+        folder = maybe_download_from_modelscope(model, revision, allow_patterns=[FILE])
+    described = _read(Path(folder, FILE), folder, revision)
+    # ModelScope gives no headers before the weights are downloaded.
+    if folder == model and (headers := get_safetensors_params_metadata(model, revision=revision)):
         _compare(path, described, headers)
     summary: dict[str, str] = {}
     for name, scheme in described.items():
@@ -51,7 +57,8 @@ def summarise(model: str, revision: str | None) -> dict[str, str]:
 def _read(path: Path, model: str, revision: str | None) -> dict[str, str]:
     if path.is_file() and path.stat().st_size > _LARGEST_FILE:
         raise ValueError(f"{path} is over {_LARGEST_FILE >> 30} GiB, so it is no description.")
-    if (data := get_hf_file_bytes(FILE, model, revision)) is None:
+    absent = Path(model).is_dir() and not path.is_file()
+    if absent or (data := get_hf_file_bytes(FILE, model, revision)) is None:
         raise ValueError(
             f"{path} is missing, and --quantization ascend is for ModelSlim checkpoints, which "
             "have it. Leave the flag out for any other checkpoint."
