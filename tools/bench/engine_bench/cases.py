@@ -173,8 +173,15 @@ COMPARED = [
     Case("serve-1", SERVED, 1, steps=384),
     Case("serve-32", SERVED, 32, steps=256),
 ]
+TORCHAIR = {
+    "additional_config": {"torchair_graph_config": {"enabled": True, "graph_batch_sizes": [32]}}
+}
 # Run by decode.py alone.
-OURS_ONLY: list[Case] = []
+OURS_ONLY: list[Case] = [
+    Case("torchair-32", SMALL.with_options(TORCHAIR), 32),
+    Case("torchair-64-layers-32", DEEP.with_options(TORCHAIR), 32),
+    Case("torchair-deepseek-w8a8-32", DEEPSEEK.with_options(TORCHAIR), 32),
+]
 
 
 def matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
