@@ -15,6 +15,23 @@ KINDS = [
 ]
 
 
+def things_held():
+    """Objects of vLLM's and our classes, and the items in their collections.
+
+    Not every object, since the simulator keeps a record of recent launches.
+    """
+    gc.collect()
+    total = 0
+    for thing in gc.get_objects():
+        module = str(type(thing).__module__)
+        if module.startswith(
+            ("vllm.v1", "vllm.outputs", "vllm.sampling", "ascend_platform", "ascend_uva")
+        ):
+            parts = getattr(thing, "__dict__", {}).values()
+            total += 1 + sum(len(part) for part in parts if isinstance(part, dict | list | set))
+    return total
+
+
 def test_soak(npu, tmp_path):
     from vllm import SamplingParams
 
@@ -55,8 +72,7 @@ def test_soak(npu, tmp_path):
                         answered += 1
                         hits += output.num_cached_tokens > 0
             generate(llm, pool[:1], 1)  # the worker hears of finished requests with the next one
-            gc.collect()
-            usage.append((torch.npu.memory_allocated(), len(gc.get_objects())))
+            usage.append((torch.npu.memory_allocated(), things_held()))
 
         assert answered + aborted == REQUESTS
         preemptions = sum(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
@@ -65,5 +81,5 @@ def test_soak(npu, tmp_path):
         assert len(runner_of(llm).req_states.req_id_to_index) <= 1
     (device, objects), (device_after, objects_after) = usage
     assert device_after <= device
-    assert objects_after - objects < REQUESTS // 4  # far below one for each request
+    assert objects_after - objects < 100  # a leak would show 1,500 times
     assert_greedy(reference(model), pool, solo)

@@ -29,6 +29,8 @@ class _ByContext:
 
 
 class GraphManager(ModelCudaGraphManager):
+    _capture_descs: dict[CUDAGraphMode, list[BatchExecutionDescriptor]]
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.eager_decode_steps = self.eager_prefill_steps = 0

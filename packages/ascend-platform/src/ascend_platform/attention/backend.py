@@ -168,15 +168,17 @@ class PagedAttention(AttentionImpl):
         if step is None:  # memory profiling, before there is a cache
             return output.zero_()
         if self.plain:
-            return self.plain.run(query, *self.kv_planes(kv_cache), step, output)
+            keys, values = self.kv_planes(kv_cache)
+            return self.plain.run(query, keys, values, step, output)
         return self.fused(query, kv_cache, step, output)
 
     def fused(self, query: Tensor, kv_cache: Tensor, step: PagedMetadata, output: Tensor) -> Tensor:
         keys, values = self.kv_planes(kv_cache)
         if step.splits:
             paged = keys, values, step.block_table, step.seq_lens
-            options = {"scale": self.scale, "window": self.window, "splits": step.splits}
-            return paged_decode(query, *paged, **options, out=output)
+            return paged_decode(
+                query, *paged, scale=self.scale, window=self.window, splits=step.splits, out=output
+            )
 
         live = output
         if step.query_ends[-1] < len(query):
