@@ -143,14 +143,15 @@ def test_a_quantised_checkpoint_drafts_with_its_own_layer(tmp_path):
     rules = {r"self_attn.*" + PROJECTIONS: "W8A8_DYNAMIC", r"mlp.*_proj$": "W8A8_DYNAMIC"}
     modelslim([(pair.target, folder, rules)])
     options = pair.config | {"num_speculative_tokens": 2}
-    with engine(str(folder), speculative_config=options, compilation_config=graphs(2)) as llm:
+    more = {"compilation_config": graphs(2), "disable_log_stats": False}
+    with engine(str(folder), speculative_config=options, **more) as llm:
         weights = runner_of(llm).get_draft_model().parameters()
         assert any(weight.dtype == torch.int8 for weight in weights)
-        with watch(llm) as seen:
-            generate(llm, texts(9, 30), 30)
-    # The two round their activations differently.
-    gained = [gain for lengths in seen.values() for gain in gains(lengths)]
-    assert sum(gained) / len(gained) > 2.5
+        generate(llm, texts(9, 30), 31)
+        logged = {m.name: getattr(m, "value", None) for m in llm.get_metrics()}
+    steps, accepted = (logged[f"vllm:spec_decode_num_{n}"] for n in ("drafts", "accepted_tokens"))
+    assert 60 <= steps + accepted <= 64
+    assert accepted > 1.5 * steps  # Not 2, as the two round their activations differently.
 
 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 24, "head_dim": 64}

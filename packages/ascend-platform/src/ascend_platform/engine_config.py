@@ -48,6 +48,7 @@ def finish(config: VllmConfig) -> None:
     _choose_block_size(config)
     settings = Settings.of(config)
     _choose_scheduler(config, settings)
+    speculation.choose_scheduler(config)
     graph_plan.fit_stream_budget(config, settings.graph_stream_budget)
 
 

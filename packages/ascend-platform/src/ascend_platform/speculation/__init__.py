@@ -57,6 +57,13 @@ def configure(config: VllmConfig) -> None:
         logger.warning_once("draft_tensor_parallel_size is ignored: all ranks share the drafter.")
 
 
+def choose_scheduler(config: VllmConfig) -> None:
+    """Call after the platform has chosen its own."""
+    scheduler, steady = config.scheduler_config, "ascend_platform.scheduler.SteadyScheduler"
+    if config.speculative_config and scheduler.scheduler_cls == steady:
+        scheduler.scheduler_cls = "ascend_platform.speculation.scheduler.DraftScheduler"
+
+
 def _caches_differ(config: VllmConfig) -> bool:
     """Whether a token takes another amount of a layer's cache in the drafter than in the model."""
     target, drafter = (

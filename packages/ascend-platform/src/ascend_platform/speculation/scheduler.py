@@ -1,0 +1,140 @@
+"""The scheduler's short cuts for requests that go on decoding with all their drafts."""
+
+from collections import defaultdict
+from copy import copy
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from ascend_platform.scheduler import SteadyScheduler
+
+
+class DraftScheduler(SteadyScheduler):
+    knows_drafts = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.width = self.num_spec_tokens + 1
+        self._unreported: list[int] = []  # accepted drafts, of the requests that took a short cut
+
+    def _schedule_decodes(self) -> SchedulerOutput | None:
+        width, (running, waiting) = self.width, self.get_request_counts()
+        if (
+            self._pause_state != PauseState.UNPAUSED
+            or running * width > self.max_num_scheduled_tokens
+            or (waiting and running < self.max_num_active_reqs)
+            or 0 < self.scheduler_config.long_prefill_token_threshold < width
+        ):
+            return None
+        manager, block_size = self.kv_cache_manager, self.block_size
+        held = manager.coordinator.single_type_managers[0].req_to_blocks
+        batch, growing = [], []
+        for request in self.running:
+            if self._needs_no_more_steps(request):
+                continue
+            computed, length = request.num_computed_tokens, len(request._all_token_ids)
+            if (
+                request.is_prefill_chunk
+                or request.structured_output_request is not None
+                or len(request.spec_token_ids) + 1 != width
+                or computed + 1 != length + request.num_output_placeholders
+                or computed + width >= self.max_model_len
+            ):
+                return None
+            end = computed + width + self.num_lookahead_tokens
+            # Allocating is also what enters a block that has just filled into the prefix cache.
+            if end > len(held[request.request_id]) * block_size or length % block_size <= width:
+                growing.append(len(batch))
+            batch.append(request)
+        if not batch or len(growing) > manager.block_pool.get_num_free_blocks():
+            return None
+
+        self.current_step += 1
+        manager.new_step_starts()
+        new_blocks = [None] * len(batch)
+        for place in growing:
+            ahead = self.num_lookahead_tokens
+            blocks = manager.allocate_slots(batch[place], width, num_lookahead_tokens=ahead)
+            new_blocks[place] = blocks.get_block_ids(allow_none=True)
+        req_ids = [request.request_id for request in batch]
+        counts = [request.num_computed_tokens for request in batch]
+        generated = [r.num_computed_tokens + 1 - r.num_prompt_tokens for r in batch]
+        unused = (self._drafts_unused(r, r.num_computed_tokens, width) for r in batch)
+        step = SchedulerOutput(
+            scheduled_new_reqs=[],
+            scheduled_cached_reqs=CachedRequestData(req_ids, [], new_blocks, counts, generated),
+            num_scheduled_tokens=dict.fromkeys(req_ids, width),
+            total_num_scheduled_tokens=len(batch) * width,
+            scheduled_spec_decode_tokens={r.request_id: r.spec_token_ids for r in batch},
+            scheduled_encoder_inputs={},
+            finished_req_ids=self.finished_req_ids,
+            preempted_req_ids=self.reset_preempted_req_ids,
+            free_encoder_mm_hashes=[],
+            new_block_ids_to_zero=self._get_new_block_ids_to_zero() if growing else None,
+            num_spec_tokens_to_schedule=width - 1,
+            skip_drafts=self.can_skip_drafts and all(unused),
+        )
+        self._update_after_schedule(step)
+        return step
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        result, drafted = model_runner_output, scheduler_output.scheduled_spec_decode_tokens
+        if not (self.short_cuts and drafted) or result.logprobs or result.prompt_logprobs_dict:
+            return AsyncScheduler.update_from_output(self, scheduler_output, result)
+
+        plain: dict[int, list[EngineCoreOutput]] = defaultdict(list)
+        rest, width = copy(scheduler_output), self.width
+        rest.num_scheduled_tokens = dict(scheduler_output.num_scheduled_tokens)
+        for req_id, tokens in zip(result.req_ids, result.sampled_token_ids, strict=True):
+            request = self.requests.get(req_id)
+            if (
+                request
+                and len(drafted.get(req_id, ())) + 1 == width
+                and self._goes_on(request, tokens)
+            ):
+                del rest.num_scheduled_tokens[req_id]
+                request._output_token_ids.extend(tokens)
+                request._all_token_ids.extend(tokens)
+                request.num_computed_tokens -= width - len(tokens)
+                request.num_in_flight_tokens -= width
+                request.num_output_placeholders -= width
+                request.num_output_placeholder_steps -= 1
+                self._unreported.append(len(tokens) - 1)
+                plain[request.client_index].append(
+                    EngineCoreOutput(req_id, tokens, trace_headers=request.trace_headers)
+                )
+        outputs = AsyncScheduler.update_from_output(self, rest, result)
+        for client, more in plain.items():
+            outputs.setdefault(client, EngineCoreOutputs()).outputs += more
+        return outputs
+
+    def make_stats(self, spec_decoding_stats: Any = None, *args: Any, **kwargs: Any) -> Any:
+        stats, drafts = spec_decoding_stats, self.width - 1
+        for accepted in self._unreported:
+            stats = self.make_spec_decoding_stats(stats, drafts, accepted, drafts)
+        self._unreported.clear()
+        return super().make_stats(stats, *args, **kwargs)
+
+    def _goes_on(self, request: Request, tokens: list[int]) -> bool:
+        """Whether `tokens` are neither the first nor the last, and touch no end of a block."""
+        params, before = request.sampling_params, len(request._all_token_ids)
+        length = before + len(tokens)
+        return (
+            request.status is RequestStatus.RUNNING
+            and request.num_prompt_tokens < before < length < self.max_model_len
+            and length < request.num_prompt_tokens + request.max_tokens
+            and length % self.block_size > len(tokens) + 1
+            and params.eos_token_id not in tokens
+            and params.stop_token_ids_set.isdisjoint(tokens)
+            and params.repetition_detection is None
+            and request.structured_output_request is None
+            and request.spec_decode_metrics is None
+            and not (request.events or request.num_stale_output_tokens or request.resumable)
+        )
