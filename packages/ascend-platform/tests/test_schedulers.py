@@ -40,6 +40,9 @@ def result_of(step, scheduler):
 
     requests = [scheduler.requests[name] for name in step.num_scheduled_tokens]
     tokens = [[] if r.is_prefill_chunk else [r.num_computed_tokens * 7 % 500] for r in requests]
+    for request, sampled in zip(requests, tokens, strict=True):
+        drafts = len(step.scheduled_spec_decode_tokens.get(request.request_id, ()))
+        sampled += [(token + 1) % 500 for token in sampled for _ in range(token % (drafts + 1))]
     return ModelRunnerOutput(list(step.num_scheduled_tokens), tokens)
 
 
@@ -65,6 +68,8 @@ def story(scheduler, seed):
         new = [(r.req_id, r.block_ids, r.num_computed_tokens) for r in step.scheduled_new_reqs]
         told.append([new, vars(step.scheduled_cached_reqs), step.num_scheduled_tokens])
         told.append([step.finished_req_ids, step.preempted_req_ids])
+        if scheduler.num_spec_tokens:
+            told.append([step.scheduled_spec_decode_tokens, step.skip_drafts])
         if len(in_flight) == 2:
             live = dict(scheduler.requests)
             outputs = scheduler.update_from_output(*in_flight.popleft())
@@ -84,6 +89,27 @@ def test_short_cuts_decide_exactly_as_vllm_does(configure, seed, blocks):
 
     config = configure(max_model_len=512, max_num_seqs=4, max_num_batched_tokens=200)
     ours, theirs = (build(kind, config, blocks) for kind in (SteadyScheduler, AsyncScheduler))
+    taken, short_cut = [], ours._schedule_decodes
+    ours._schedule_decodes = lambda: taken.append(short_cut()) or taken[-1]
+    for got, expected in zip(story(ours, seed), story(theirs, seed), strict=True):
+        assert got == expected
+    assert sum(step is not None for step in taken) > 100
+
+
+@pytest.mark.parametrize(("seed", "blocks", "ahead"), [(0, 100, 0), (1, 9, 3), (2, 14, 3), (3, 6, 0)])
+def test_short_cuts_with_drafts_do_too(configure, seed, blocks, ahead):
+    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+
+    config = configure(
+        max_model_len=512,
+        max_num_seqs=4,
+        max_num_batched_tokens=200,
+        speculative_config={"method": "ngram", "num_speculative_tokens": 3},
+    )
+    kinds = config.scheduler_config.get_scheduler_cls(), AsyncScheduler
+    ours, theirs = (build(kind, config, blocks) for kind in kinds)
+    for scheduler in (ours, theirs):  # A draft model needs slots for its own passes.
+        scheduler.num_lookahead_tokens, scheduler.can_skip_drafts = ahead, bool(ahead)
     taken, short_cut = [], ours._schedule_decodes
     ours._schedule_decodes = lambda: taken.append(short_cut()) or taken[-1]
     for got, expected in zip(story(ours, seed), story(theirs, seed), strict=True):

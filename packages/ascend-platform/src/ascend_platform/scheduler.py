@@ -16,6 +16,8 @@ from vllm.v1.request import RequestStatus
 
 
 class SteadyScheduler(AsyncScheduler):
+    knows_drafts = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config = self.vllm_config
@@ -31,7 +33,7 @@ class SteadyScheduler(AsyncScheduler):
                 or self.prefill_hold
                 or self.return_sampling_mask
                 or (self.perf_metrics and self.perf_metrics.is_enabled())
-                or config.speculative_config
+                or (config.speculative_config and not self.knows_drafts)
                 or config.model_config.supports_multimodal_inputs
                 or config.model_config.runner_type != "generate"
                 or config.parallel_config.data_parallel_size > 1
