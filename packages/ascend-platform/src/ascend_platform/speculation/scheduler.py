@@ -33,7 +33,8 @@ class DraftScheduler(SteadyScheduler):
             return None
         manager, block_size = self.kv_cache_manager, self.block_size
         held = manager.coordinator.single_type_managers[0].req_to_blocks
-        batch, growing = [], []
+        batch: list[Request] = []
+        growing = []
         for request in self.running:
             if self._needs_no_more_steps(request):
                 continue

@@ -55,8 +55,8 @@ def drafted_batch(runner: Any, size: int) -> InputBatch:
 
 
 class SteadySpeculation(SteadyDecode):
-    def __init__(self, runner: Any) -> None:
-        super().__init__(runner, columns=1 + runner.decode_query_len)
+    def __init__(self, runner: Any, columns: int = 1) -> None:
+        super().__init__(runner, columns + runner.decode_query_len)
 
     def finish(self) -> AsyncModelRunnerOutput:
         assert self.req_ids is not None
