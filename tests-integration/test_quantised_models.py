@@ -53,6 +53,7 @@ PROLOG = {
 DEEPSEEK_SHIFTS = {
     "0.input_layernorm": ("0.self_attn.q_a_proj", "0.self_attn.kv_a_proj_with_mqa"),
     "0.post_attention_layernorm": ("0.mlp.gate_proj", "0.mlp.up_proj"),
+    "0.self_attn.kv_a_layernorm": ("0.self_attn.kv_b_proj",),
     "1.self_attn.q_a_layernorm": ("1.self_attn.q_b_proj",),
 }
 LLAMA_SHIFTS = {

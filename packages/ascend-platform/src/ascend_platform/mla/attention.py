@@ -32,10 +32,13 @@ _EXPANDED_ROWS = 1 << 19  # keys times heads that exist at once: 320 MB
 
 class LatentAttention(nn.Module, AttentionLayerBase):
     supports_dcp = False
+    key_up: Tensor  # [heads, key size, 512]
+    value_up: Tensor  # [heads, 512, value size]
+    value_bias: Tensor | None = None
 
-    def __init__(self, heads: int, scale: float, key_size: int, value_size: int) -> None:
+    def __init__(self, name: str, heads: int, scale: float, key_size: int, value_size: int) -> None:
         super().__init__()
-        self.num_heads, self.scale = heads, float(scale)
+        self.layer_name, self.num_heads, self.scale = name, heads, float(scale)
         self.key_size, self.value_size = key_size, value_size
         self.can_expand = key_size == value_size == _HEAD
         aligned = key_size % 16 == value_size % 16 == 0 and heads * key_size < 65536
@@ -65,12 +68,15 @@ class LatentAttention(nn.Module, AttentionLayerBase):
         latents, ropes = self.kv_cache.view(-1).split([blocks * size * n for n in (LATENT, ROPE)])
         return latents.view(blocks, size, LATENT), ropes.view(blocks, size, ROPE)
 
-    def take_weight(self, weight: Tensor) -> None:
+    def take_weight(self, weight: Tensor, bias: Tensor | None) -> None:
         """From the [heads * (key size + value size), rank] matrix that expands latents."""
         by_head = pad(weight, (0, LATENT - weight.shape[1])).unflatten(0, (self.num_heads, -1))
         key_up, value_up = by_head.split([self.key_size, self.value_size], 1)
-        refill_derived(self, "key_up", key_up.contiguous())  # [heads, key size, 512]
-        refill_derived(self, "value_up", value_up.mT.contiguous())  # [heads, 512, value size]
+        refill_derived(self, "key_up", key_up.contiguous())
+        refill_derived(self, "value_up", value_up.mT.contiguous())
+        if bias is not None:  # The keys' part moves all of a query's scores alike, so it is lost.
+            value_bias = bias.data.view(self.num_heads, -1)[:, self.key_size :]
+            refill_derived(self, "value_bias", value_bias.clone())
 
     def absorb(self, query: Tensor) -> Tensor:
         """[tokens, heads, key size] -> [tokens, heads, 512]"""
@@ -84,8 +90,13 @@ class LatentAttention(nn.Module, AttentionLayerBase):
     def to_values(self, latents: Tensor) -> Tensor:
         """[heads, tokens, 512] -> [tokens, heads, value size]"""
         if self._can_transpose:
-            return torch_npu.npu_transpose_batchmatmul(latents, self.value_up, perm_y=[1, 0, 2])
-        return torch.bmm(latents, self.value_up).transpose(0, 1).contiguous()
+            values = torch_npu.npu_transpose_batchmatmul(latents, self.value_up, perm_y=[1, 0, 2])
+        else:
+            values = torch.bmm(latents, self.value_up).transpose(0, 1).contiguous()
+        return self._biased(values)
+
+    def _biased(self, values: Tensor) -> Tensor:
+        return values if self.value_bias is None else values + self.value_bias
 
     def absorbed(self, query: Tensor, rope: Tensor, step: LatentMetadata, run: Absorbed) -> Tensor:
         """`query` is already in the latent space."""
@@ -156,7 +167,7 @@ class LatentAttention(nn.Module, AttentionLayerBase):
             )
             outputs.append(output)
             del key, value
-        return joined(outputs, 1)
+        return self._biased(joined(outputs, 1))
 
     def scratch(self, tokens: int, context: int) -> Tensor:
         """As much memory as the worst step takes, for vLLM to see while it profiles."""

@@ -62,17 +62,17 @@ class AscendMLA(MultiHeadLatentAttentionWrapper):
         self.q_lora_rank, self.kv_lora_rank = q_lora_rank, kv_lora_rank
         self.rope_size, self.prefix, self.is_sparse = qk_rope_head_dim, prefix, False
         self._refuse_unsupported(config, mla_modules, options)
-        for name in _PARTS:
-            setattr(self, name, getattr(mla_modules, name))
+        for part in _PARTS:
+            setattr(self, part, getattr(mla_modules, part))
         self.in_pairs = not self.rotary_emb.is_neox_style
         add_angle_table(self.rotary_emb)
         if isinstance(self.kv_b_proj.quant_method, QuantisedLinear):
             self.kv_b_proj.quant_method.keep_float()
 
-        self.mla_attn = LatentAttention(num_heads, scale, qk_nope_head_dim, v_head_dim)
-        self.layer_name = self.mla_attn.layer_name = f"{prefix}.attn"
+        self.layer_name = name = f"{prefix}.attn"
+        self.mla_attn = LatentAttention(name, num_heads, scale, qk_nope_head_dim, v_head_dim)
         layers = config.compilation_config.static_forward_context
-        layers[self.layer_name], layers[f"{self.layer_name}.owner"] = self.mla_attn, self
+        layers[name], layers[f"{name}.owner"] = self.mla_attn, self
         self.width, self.dtype = num_heads * v_head_dim, config.model_config.dtype
         self.max_context = config.model_config.max_model_len
         settings = Settings.of(config)
@@ -110,7 +110,7 @@ class AscendMLA(MultiHeadLatentAttentionWrapper):
 
     def process_weights_after_loading(self) -> None:
         """Runs again after a reload, and then refills the tensors that graphs already read."""
-        self.mla_attn.take_weight(from_nz(self.kv_b_proj.weight.data))
+        self.mla_attn.take_weight(from_nz(self.kv_b_proj.weight.data), self.kv_b_proj.bias)
         chip = current_chip()
         self.fused_rotary = (
             (self.kv_lora_rank, self.rope_size, self.in_pairs) == (LATENT, ROPE, True)

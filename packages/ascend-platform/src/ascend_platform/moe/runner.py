@@ -28,6 +28,8 @@ def _side_stream(device: int) -> npu.Stream:
 class AscendMoE(MoERunner):
     """vLLM sees no shared experts and no scale: they are folded into the routed experts' sum."""
 
+    router: Any
+
     def __init__(
         self, *, shared_experts: Any = None, routed_scaling_factor: float = 1.0, **others: Any
     ) -> None:

@@ -25,10 +25,8 @@ def initialize_described_model(*args: Any, **kwargs: Any) -> nn.Module:
         name = name.replace(".mtp_block.", ".")  # a drafter's decoder layer
         if (weight := getattr(module, "weight", None)) is None:
             continue
-        if weight.is_floating_point() and set(config.described(name, "weight").values()) - {
-            None,
-            FLOAT,
-        }:
+        schemes = set(config.described(name, "weight").values())
+        if weight.is_floating_point() and schemes - {None, FLOAT}:
             raise ValueError(
                 f"{config.file}: {name}.weight is quantised, and this model runs that layer only "
                 "in float. Quantise the model again without it."

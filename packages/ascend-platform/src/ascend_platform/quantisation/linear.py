@@ -73,7 +73,7 @@ class QuantisedLinear(LinearMethodBase):
         self.matmul = Dequantised(self.matmul.dtype)
 
     def prefer_dynamic(self) -> None:
-        """For a layer without a bias: scale each token, where that computes the same product."""
+        """Scale each token in place of the fixed scale, where that computes the same product."""
         if isinstance(self.matmul, StaticInt8) and not self.shifted:
             self.matmul = DynamicInt8(self.matmul.dtype, self.matmul.nz)
 
@@ -91,7 +91,8 @@ class QuantisedLinear(LinearMethodBase):
         setattr(layer, PROCESSED, True)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.matmul.multiply(layer, x, None if self.scheme.holds_bias else bias)
+        held = self.scheme.holds_bias and isinstance(self.matmul, StaticInt8)
+        return self.matmul.multiply(layer, x, None if held else bias)
 
 
 def _load(layer: Any, param: Any, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:

@@ -37,7 +37,8 @@ class DynamicInt8:
         return {"weight": to_nz(weight) if self.nz else weight, "scale": weights.scale.flatten()}
 
     def multiply(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
-        return self.multiply_quantised(layer, *torch_npu.npu_dynamic_quant(x), bias)
+        x, x_scale = torch_npu.npu_dynamic_quant(x)
+        return self.multiply_quantised(layer, x, x_scale, bias)
 
     def multiply_quantised(
         self, layer: Any, x: Tensor, x_scale: Tensor, bias: Tensor | None
