@@ -84,6 +84,16 @@ def test_what_cannot_run_is_refused(configure, options, message):
             {},
             "--decode-context-parallel-size",
         ),
+        (
+            {
+                "hf_overrides": {
+                    "layer_types": ["full_attention", "sliding_attention"],
+                    "sliding_window": 24,
+                }
+            },
+            {},
+            "--model-impl transformers",
+        ),
         ({"use_fp64_gumbel": True}, {}, "--use-fp64-gumbel"),
         ({"compilation_config": {"backend": "inductor"}}, {}, "backend inductor"),
         ({"compilation_config": {"mode": 1}}, {}, "modes 1 and 2"),

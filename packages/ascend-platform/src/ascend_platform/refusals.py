@@ -16,8 +16,19 @@ def refuse_unsupported(config: VllmConfig) -> None:
         raise ValueError(f"Not supported on Ascend: {'; '.join(asked)}. Start without that.")
     if (model := config.model_config) is None:
         return
+    layer_types = set(getattr(model.hf_text_config, "layer_types", None) or ())
+    mixed = layer_types == {"full_attention", "sliding_attention"} and model.get_sliding_window()
+    if (
+        mixed
+        and model.hf_text_config.model_type == "qwen3"
+        and not model.using_transformers_backend()
+    ):
+        raise ValueError(
+            "vLLM's Qwen3 ignores a sliding window that only some layers have. "
+            "Pass --model-impl transformers."
+        )
     # vLLM does not know of such layers in a model that it takes from transformers.
-    recurrent = _RECURRENT & set(getattr(model.hf_text_config, "layer_types", None) or ())
+    recurrent = _RECURRENT & layer_types
     kinds = {
         "Mamba or linear-attention layers": model.is_hybrid or model.is_attention_free or recurrent,
         "an encoder and a decoder with cross-attention": model.is_encoder_decoder,
