@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -47,6 +48,14 @@ def tokens(response):
     return response.raise_for_status().json()["choices"][0]["token_ids"]
 
 
+def is_alive(process):
+    """In a container with no init process, orphans that have ended stay listed."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def assert_both_answer(web, name, judge):
     batch = prompts(3, 21, seed=1)
     for ranks in ([0], [1], [0, 1]):  # An idle node must still serve its experts.
@@ -76,7 +85,10 @@ def test_the_dense_launch_command_on_four_npus_answers_and_ends_when_a_worker_is
             next(lines)
             family["Worker_TP2"].kill()
             assert any('"error"' in line for line in lines)
-        assert not psutil.wait_procs(family.values(), timeout=120)[1]
+        deadline = time.monotonic() + 120
+        while left := list(filter(is_alive, family.values())):
+            assert time.monotonic() < deadline, left
+            time.sleep(0.5)
     assert "VllmWorker-2 died unexpectedly" in log.read_text()
 
 
