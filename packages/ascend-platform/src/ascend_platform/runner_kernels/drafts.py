@@ -49,7 +49,7 @@ def _accept_samples() -> Iterator[Launch]:
 @kernel(_accept, _accept_samples)
 def accept_drafts(
     tokens: tl.tensor,  # [requests, WIDTH]: each request's part of `sampled`
-    num_sampled: tl.tensor,  # [requests]: 1, or 0 in the middle of a prompt; accepted drafts are added
+    num_sampled: tl.tensor,  # [requests]: 1, or 0 within a prompt; accepted drafts are added
     num_rejected: tl.tensor,  # [requests]: all the drafts; accepted ones are taken off
     sampled: tl.tensor,  # [logits]
     logit_starts: tl.tensor,  # [requests + 1]
