@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -43,15 +43,14 @@ class EngineGraph:
 
 class GraphMaker:
     def __init__(self, config: VllmConfig, cache: Cache | None) -> None:
-        self.config, self.options = config, Options.of(config)
-        self.cache = cache if self.options.use_cached_graph else None
+        self.config, self.options, self.cache = config, Options.of(config), cache
         self.traced = self.loaded = 0
 
     def make(
         self,
         model: nn.Module,
         arguments: Tensors,
-        attention: tuple[dict[str, Any], dict[str, Tensor]],
+        attention: tuple[Any, Any],
         outputs: list[Tensor],
     ) -> EngineGraph:
         """A graph that puts `model(**arguments)` in `outputs`. It runs once here.
@@ -97,8 +96,8 @@ class GraphMaker:
     def _step(
         self, model: nn.Module, batch: BatchMetadata, arguments: list[str], tensors: Tensors
     ) -> Tensors:
-        mask = "attn_mask" if batch.decode_token_per_req == 1 else "spec_attn_mask"
-        step = Step(replace(batch, **{mask: tensors["mask"]}), tensors)  # type: ignore[arg-type]
+        size, width = batch.num_reqs, batch.decode_token_per_req
+        step = Step(BatchMetadata.for_graph(size, width, size, tensors["mask"]), tensors)
         with weights_replaced(model, tensors), convertible(model, step, self.options):
             result = model.forward(**{name: tensors[name] for name in arguments})
         results = result if isinstance(result, tuple) else (result,)

@@ -23,8 +23,9 @@ class BatchMetadata:
         if not 0 <= requests <= size:
             raise ValueError(f"A graph for {size} requests cannot hold {requests}.")
         ends = list(range(width, size * width + 1, width))
-        masks = (mask, None) if width == 1 else (None, mask)
-        return cls(requests, requests * width, width, ends, *masks, (size - requests) * width)
+        plain, speculative = (mask, None) if width == 1 else (None, mask)
+        padding = (size - requests) * width
+        return cls(requests, requests * width, width, ends, plain, speculative, padding)
 
     @property
     def mask(self) -> "Tensor | None":

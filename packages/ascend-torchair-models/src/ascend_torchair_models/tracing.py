@@ -59,6 +59,12 @@ def _trace(
         module = make_fx(torch.func.functionalize(module))(*fakes.values())
 
     graph = module.graph
+    for node in graph.find_nodes(op="get_attr"):
+        if not getattr(module, str(node.target)).is_cpu:  # It would be stored, and go stale.
+            raise RuntimeError(
+                f"{next(iter(node.users)).target} reads a tensor that no layer holds, so this "
+                "model cannot be a Graph Engine graph. Remove torchair_graph_config."
+            )
     graph.set_codegen(fx.CodeGen())
     inputs = dict(zip(fakes, graph.find_nodes(op="placeholder"), strict=True))
     output = graph.output_node()
