@@ -96,7 +96,9 @@ def test_short_cuts_decide_exactly_as_vllm_does(configure, seed, blocks):
     assert sum(step is not None for step in taken) > 100
 
 
-@pytest.mark.parametrize(("seed", "blocks", "ahead"), [(0, 100, 0), (1, 9, 3), (2, 14, 3), (3, 6, 0)])
+@pytest.mark.parametrize(
+    ("seed", "blocks", "ahead"), [(0, 100, 0), (1, 9, 3), (2, 14, 3), (3, 6, 0)]
+)
 def test_short_cuts_with_drafts_do_too(configure, seed, blocks, ahead):
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 

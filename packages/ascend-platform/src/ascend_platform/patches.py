@@ -53,7 +53,11 @@ def building_runner() -> AbstractContextManager[None]:
         (f"{_GPU}.model_runner", "RejectionSampler", Verifier),
         (f"{_GPU}.model_runner", "init_speculator", new_drafter),
         # There is no hook between building a model and loading its weights.
-        ("vllm.model_executor.model_loader.base_loader", "initialize_model", initialize_described_model),
+        (
+            "vllm.model_executor.model_loader.base_loader",
+            "initialize_model",
+            initialize_described_model,
+        ),
     )
 
 

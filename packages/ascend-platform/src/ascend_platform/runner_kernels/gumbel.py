@@ -108,7 +108,9 @@ def draw_in_blocks(
     if APPLY_TEMPERATURE:
         scores = scores / temperature.masked_fill(temperature == 0, 1)
     noise = gumbel_noise(seed, pos[:rows] + _DRAFT_SALT * IS_DRAFTING, vocab)
-    scores = F.pad(noise.mul_(temperature != 0).add_(scores), (0, -vocab % BLOCK_SIZE), value=-math.inf)
+    scores = F.pad(
+        noise.mul_(temperature != 0).add_(scores), (0, -vocab % BLOCK_SIZE), value=-math.inf
+    )
     best, winner = scores.view(rows, -1, BLOCK_SIZE).max(2)
     local_max.copy_(best)
     local_argmax.copy_(winner + count_to(winner.shape[1], row) * BLOCK_SIZE)
