@@ -90,7 +90,7 @@ def prompts(*lengths, seed=0, vocab=VOCAB):
 
 
 def generate(llm, prompts, counts, **params):
-    """New tokens for each prompt, greedy unless told otherwise. `counts` is one number or a list."""
+    """New tokens for each prompt, greedy unless told otherwise. `counts` may be one number."""
     from vllm import SamplingParams
 
     counts = [counts] * len(prompts) if isinstance(counts, int) else counts

@@ -1,6 +1,5 @@
 """What the decode graphs hold, which one a step takes, and the memory they are given."""
 
-import ascend_sim
 import pytest
 import torch
 from engines import (
@@ -13,6 +12,8 @@ from engines import (
     reference,
     runner_of,
 )
+
+import ascend_sim
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Tokens of tiny models against transformers, through every way of running a step."""
 
-import ascend_sim
 import pytest
 import torch
 from engines import (
@@ -14,6 +13,8 @@ from engines import (
     reference_logits,
     runner_of,
 )
+
+import ascend_sim
 
 # Blocks hold 128 tokens and a step 160. There are more prompts than the 6 that can run at once.
 EDGES = prompts(1, 2, 120, 127, 128, 129, 160, 161, 255, 257, 321)

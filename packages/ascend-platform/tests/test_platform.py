@@ -3,9 +3,10 @@ import subprocess
 import sys
 from datetime import timedelta
 
-import ascend_sim
 import pytest
 import torch
+
+import ascend_sim
 
 START = [sys.executable, "-c", "from vllm import LLM; LLM('HuggingFaceTB/SmolLM2-135M-Instruct')"]
 

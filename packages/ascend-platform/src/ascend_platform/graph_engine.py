@@ -10,7 +10,7 @@ from ascend_platform.settings import Settings
 def configure(config: VllmConfig) -> None:
     """Unless the mode is enabled, that package is not even imported."""
     if not (Settings.of(config).torchair_graph_config or {}).get("enabled"):
-        return
+        return None
     for entry in entry_points(group="ascend_platform.graph_modes", name="torchair"):
         return entry.load()(config)
     raise ValueError(

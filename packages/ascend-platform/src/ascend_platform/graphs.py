@@ -13,7 +13,7 @@ from torch_npu import _C, npu
 
 def int_list(values: list[int]) -> Any:
     """An operator takes this as it is, but would convert a list item by item at each call."""
-    return torch._C.ScriptList(values or [0])  # type: ignore[attr-defined]
+    return torch._C.ScriptList(values or [0])
 
 
 class UpperBounds(list[int]):
@@ -57,7 +57,7 @@ def capturing() -> "Graph | None":
 
 
 def borrowed(value: Any) -> Any:
-    """`value` with tensors that do not own their memory, so later layers and graphs can reuse it."""
+    """`value` with tensors that do not own their memory, which later layers can then reuse."""
     return tree_map_only(torch.Tensor, _C._weak_ref_tensor, value)
 
 

@@ -32,8 +32,8 @@ def building_runner() -> AbstractContextManager[None]:
     from ascend_platform.block_tables import BlockTables
     from ascend_platform.graph_manager import GraphManager
     from ascend_platform.pipeline import PPHandler
-    from ascend_platform.quantisation.biases import initialize_described_model
     from ascend_platform.prompt_embeds import PromptEmbeds
+    from ascend_platform.quantisation.biases import initialize_described_model
     from ascend_platform.sampler import Sampler
     from ascend_platform.speculation.runner import new_drafter
     from ascend_platform.speculation.verifier import Verifier
