@@ -1,7 +1,6 @@
 """Paged attention on torch_npu's fused operator, or on our kernel where that is faster."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +14,11 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 from ascend_attn_select.paged import paged_decode
 from ascend_core import current_chip
 from ascend_platform.attention import block_sizes, refuse_options
+from ascend_platform.attention.fused import attend
 from ascend_platform.attention.metadata import PagedBuilder, PagedMetadata
 from ascend_platform.attention.plain import PlainAttention
-from ascend_platform.graphs import capturing
 
 logger = init_logger(__name__)
-
-_FUSED_ATTENTION = torch.ops.npu.npu_fused_infer_attention_score_v2.out
 
 
 class PagedBackend(AttentionBackend):
@@ -193,17 +190,9 @@ class PagedAttention(AttentionImpl):
             "value": values,
             "atten_mask": step.mask,
             "actual_seq_qlen": step.ends_argument,
-            "actual_seq_kvlen": step.lengths.argument(),
             "block_table": step.block_table,
             "block_size": keys.shape[1],
             **self._constants,
         }
-        outputs: dict[str, Any] = {"out": [live, step.unused_lse]}
-        if (graph := capturing()) is None:
-            _FUSED_ATTENTION(**arguments, **outputs)
-        else:
-            largest = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace
-            kind = query.shape, keys.shape, self.window
-            outputs["workspace"] = graph.workspace(kind, partial(largest, **arguments))
-            graph.add_task(_FUSED_ATTENTION, arguments | outputs, "actual_seq_kvlen", step.lengths)
+        attend(arguments, step.lengths, [live, step.unused_lse])
         return output

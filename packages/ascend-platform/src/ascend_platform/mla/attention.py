@@ -1,6 +1,5 @@
 """Attention over the latent cache: absorbed for decode, expanded for long chunks of a prompt."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from ascend_core import current_chip
-from ascend_platform.graphs import capturing
+from ascend_platform.attention.fused import attend
 from ascend_platform.mla import LATENT, ROPE
 from ascend_platform.mla.metadata import (
     KEYS_AT_ONCE,
@@ -120,7 +119,6 @@ class LatentAttention(nn.Module, AttentionLayerBase):
             "atten_mask": step.mask,
             "sparse_mode": 3,
             "actual_seq_qlen": run.query_ends,
-            "actual_seq_kvlen": run.lengths.argument(),
             "block_table": run.block_table,
             "block_size": latents.shape[1],
             "num_query_heads": padded,
@@ -129,14 +127,7 @@ class LatentAttention(nn.Module, AttentionLayerBase):
             "input_layout": "TND_NTD",
         }
         output = query.new_empty(padded, tokens, LATENT)
-        outputs: dict[str, Any] = {"out": [output, step.unused_lse]}
-        if (graph := capturing()) is None:
-            _FUSED_ATTENTION.out(**arguments, **outputs)
-        else:
-            largest = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace
-            outputs["workspace"] = graph.workspace(query.shape, partial(largest, **arguments))
-            task = arguments | outputs
-            graph.add_task(_FUSED_ATTENTION.out, task, "actual_seq_kvlen", run.lengths)
+        attend(arguments, run.lengths, [output, step.unused_lse])
         return output[:heads]
 
     def expanded(self, query: Tensor, rope: Tensor, step: LatentMetadata, run: Expanded) -> Tensor:
