@@ -85,6 +85,14 @@ class AscendRunner(GPUModelRunner):
         del sizes[1:]
         return left_out
 
+    def gather_batch_req_state(self, *args: Any, **kwargs: Any) -> tuple[Any, int | None]:
+        state, uniform_tokens = super().gather_batch_req_state(*args, **kwargs)
+        if self.supports_mm_inputs and state is not None and state.has_prefill:
+            # vLLM would replay a decode graph for one token of a prompt, but that may be part of
+            # an image, whose features the Python around the decoder must hand over and clear.
+            return state._replace(decode_graph_eligible=False), None
+        return state, uniform_tokens
+
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         if self.steady is not None and self.steady.start(scheduler_output):
             return None
