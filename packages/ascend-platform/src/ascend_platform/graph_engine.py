@@ -10,10 +10,11 @@ from ascend_platform.settings import Settings
 def configure(config: VllmConfig) -> None:
     """Unless the mode is enabled, that package is not even imported."""
     if not (Settings.of(config).torchair_graph_config or {}).get("enabled"):
-        return None
+        return
     for entry in entry_points(group="ascend_platform.graph_modes", name="torchair"):
-        return entry.load()(config)
+        entry.load()(config)
+        return
     raise ValueError(
-        "torchair_graph_config is enabled, but its package is not installed. Run `pip install "
-        "ascend-torchair-models`, or remove the key to use the platform's own graphs."
+        "torchair_graph_config is enabled, but its package is not installed. In a clone, run `pip "
+        "install packages/ascend-torchair-models`, or remove the key to use the platform's graphs."
     )
