@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 import torch
 from torch.utils import _pytree as pytree
@@ -15,8 +13,6 @@ def _fresh(monkeypatch, tmp_path):
     # test_kernels.py checks the kernels; a check in every test would start a process each time.
     monkeypatch.setenv("ASCEND_TRITON_KERNELS", "on")
     monkeypatch.setenv("ASCEND_STACK_CACHE", str(tmp_path / "stack"))
-    # Once vLLM's platform has loaded, these records go to vLLM's handler and not to caplog.
-    monkeypatch.setattr(logging.getLogger("ascend_compiler"), "propagate", True)
     torch.manual_seed(0)
     ascend_compiler.report(reset=True)
     yield

@@ -37,7 +37,8 @@ class _IntoVllmsLog(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         for handler in logging.getLogger("vllm").handlers or [logging.StreamHandler()]:
-            handler.handle(record)
+            if handler not in logging.root.handlers:  # Those get the record anyway.
+                handler.handle(record)
 
 
 _INTO_VLLMS_LOG = _IntoVllmsLog()
