@@ -106,17 +106,23 @@ class TestQwen3Dense:
         assert "has no effect here" in line
 
 
-def test_the_300i_duo_command(npu, tmp_path):
-    """With float weights: sharded_state cannot hold quantised ones."""
+@pytest.mark.parametrize("scheme", [None, "W8A8"])
+def test_the_300i_duo_command(npu, tmp_path, scheme):
     import torch_npu
 
     from ascend_core import current_chip
 
     model, shards = checkpoint(tmp_path / "whole", "qwen3", head_dim=128), tmp_path / "shards"
-    shards.mkdir()
-    shutil.copy(f"{model}/config.json", shards)
-    with engine(model, enforce_eager=True) as llm:
+    if scheme:
+        if not current_chip().has("npu_quant_matmul"):
+            pytest.skip("quantisation is refused on this chip")
+        modelslim([(model, tmp_path / "quantised", {PROJECTIONS: scheme})])
+    source = tmp_path / ("quantised" if scheme else "whole")
+    shutil.copytree(source, shards, ignore=shutil.ignore_patterns("*.safetensors*"))
+    batch = prompts(3, 126, 170)
+    with engine(str(source), enforce_eager=True) as llm:
         llm.llm_engine.engine_core.save_sharded_state(str(shards))
+        unsharded = generate(llm, batch, [8, 5, 3])
     options = json.loads("""{
         "dtype": "float16", "max_num_seqs": 32, "load_format": "sharded_state",
         "enable_prefix_caching": false,
@@ -126,9 +132,10 @@ def test_the_300i_duo_command(npu, tmp_path):
     }""")
     if not current_chip().needs_nz_weights:
         options["additional_config"]["weight_nz_mode"] = 2
-    batch = prompts(3, 126, 170)
-    with engine(str(shards), **options) as llm:
-        assert_greedy(reference(model), batch, generate(llm, batch, [8, 5, 3]))
+    with engine(str(shards), quantization=scheme and "ascend", **options) as llm:
+        outputs = generate(llm, batch, [8, 5, 3])
+        assert [tokens[0] for tokens in outputs] == [tokens[0] for tokens in unsharded]
+        assert_greedy(reference(model), batch, outputs, *[INT8_ERROR] * bool(scheme))
         loaded = runner_of(llm).model
         for layer in loaded.lm_head, loaded.model.layers[1].mlp.down_proj:
             assert torch_npu.get_npu_format(layer.weight) == torch_npu.Format.FRACTAL_NZ

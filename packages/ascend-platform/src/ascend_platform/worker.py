@@ -19,6 +19,7 @@ from vllm.v1.worker.utils import request_memory
 from ascend_platform import failures, reloading, runner_kernels
 from ascend_platform.affinity import near_npu
 from ascend_platform.platform import require_npu
+from ascend_platform.quantisation import shards
 from ascend_platform.runner import AscendRunner
 from ascend_platform.sleep import Sleeper
 from ascend_platform.speculation.runner import SpeculativeRunner
@@ -34,6 +35,7 @@ class AscendWorker(Worker):
         super().__init__(*args, **kwargs)
         self._sleeper = Sleeper()
         self._until_shutdown = ExitStack()
+        self._reloaded = False
         failures.guard(self)
 
     @property
@@ -119,7 +121,21 @@ class AscendWorker(Worker):
     ) -> None:
         if not is_checkpoint_format and any(map(reloading.is_tiled, self.get_model().parameters())):
             reloading.refuse_plain_copy()
+        self._reloaded = True
         super().reload_weights(weights_iterator, weights_path, is_checkpoint_format)
+
+    def save_sharded_state(
+        self, path: str, pattern: str | None = None, max_size: int | None = None
+    ) -> None:
+        if self.vllm_config.quant_config is None:
+            super().save_sharded_state(path, pattern, max_size)
+        elif self._reloaded:
+            raise ValueError(
+                "Quantised shards are made from the checkpoint, and these weights were reloaded "
+                "since. Start an engine on the checkpoint that you want to shard."
+            )
+        else:
+            shards.save(self.vllm_config, path, pattern=pattern, max_size=max_size)
 
     def add_lora(self, lora_request: Any) -> bool:
         self._interrupt_steady_decode()

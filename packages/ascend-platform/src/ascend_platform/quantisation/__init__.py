@@ -35,11 +35,6 @@ def configure(config: "VllmConfig") -> None:
     all_nz = Settings.of(config).weight_nz_mode == 2 or current_chip().needs_nz_weights
     if not (quantised or all_nz):
         return
-    if quantised and config.load_config.load_format in ("sharded_state", "runai_streamer_sharded"):
-        raise ValueError(
-            f"--load-format {config.load_config.load_format} cannot hold quantised weights on "
-            "Ascend. Leave the flag out, and load the checkpoint as its quantiser wrote it."
-        )
     # vLLM's direct reload writes the checkpoint's layout over the old bytes, and NZ tensors
     # cannot be viewed that way. The other mode copies each finished layer into place.
     if os.environ.get("VLLM_RELOAD_MODE") == "direct":

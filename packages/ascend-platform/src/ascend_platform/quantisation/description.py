@@ -36,8 +36,9 @@ def summarise(model: str, revision: str | None) -> dict[str, str]:
 
         folder = maybe_download_from_modelscope(model, revision, allow_patterns=[FILE])
     described = _read(Path(folder, FILE), folder, revision)
-    # ModelScope gives no headers before the weights are downloaded.
-    if folder == model and (headers := get_safetensors_params_metadata(model, revision=revision)):
+    # ModelScope gives no headers before the weights are downloaded, and shards hold merged layers.
+    whole = folder == model and not any(Path(model).glob("model-rank-*-part-*"))
+    if whole and (headers := get_safetensors_params_metadata(model, revision=revision)):
         _compare(path, described, headers)
     summary: dict[str, str] = {}
     for name, scheme in described.items():
