@@ -31,14 +31,15 @@ def test_each_package_has_something_to_publish(built):
     ["ascend-core", "ascend-uva-buffer", "ascend-attn-select", "ascend-compiler", "ascend-sim"],
 )
 def test_the_readme_example_runs_without_vllm(built, tmp_path, name):
-    programs = rehearsal.install(ROOT, built, [PACKAGES[name]], tmp_path)
+    wanted = rehearsal.with_its_host(PACKAGES[name], PACKAGES)
+    programs = rehearsal.install(ROOT, built, wanted, tmp_path)
     assert not installed(programs, "vllm")
-    assert installed(programs, "torch_npu") == (name == "ascend-sim")
+    assert installed(programs, "torch_npu") == (name in ("ascend-compiler", "ascend-sim"))
     assert rehearsal.run_example(PACKAGES[name], programs)
 
 
 def test_the_platform_serves_from_its_wheel_with_no_compiler_and_no_triton(built, tmp_path):
-    wanted = [PACKAGES["ascend-platform"], PACKAGES["ascend-sim"]]
+    wanted = rehearsal.with_its_host(PACKAGES["ascend-platform"], PACKAGES)
     programs = rehearsal.install(ROOT, built, wanted, tmp_path)
     assert not any(installed(programs, name) for name in ("ascend_compiler", "triton*"))
     assert "Paris" in rehearsal.run_example(wanted[0], programs)

@@ -34,9 +34,7 @@ def prepare(tag: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch, "built")
         rehearsal.build(ROOT, built)
-        # With no NPU here, whatever imports torch_npu needs the simulator too.
-        on_npu = any(wanted.name == "torch-npu" for wanted in package.requirements())
-        wanted = [package, *[packages["ascend-sim"]] * on_npu]
+        wanted = rehearsal.with_its_host(package, packages)
         programs = rehearsal.install(ROOT, built, wanted, Path(scratch, "user"))
         print(rehearsal.run_example(package, programs))
         out = ROOT / "dist" / tag

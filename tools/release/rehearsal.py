@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from release.workspace import Package, ReleaseError
@@ -48,17 +48,27 @@ def install(root: Path, built: Path, wanted: Sequence[Package], folder: Path) ->
     return folder / ".venv" / "bin"
 
 
+def with_its_host(package: Package, packages: Mapping[str, Package]) -> list[Package]:
+    """If the example needs an NPU, the simulator stands in for the chip, CANN and torch_npu."""
+    on_npu = re.search(r"^(import|from) (torch_npu|vllm)\b", _example(package), flags=re.M)
+    return [package, packages["ascend-sim"]] if on_npu else [package]
+
+
 def run_example(package: Package, programs: Path) -> str:
     """The output of the README's Python example, run on the simulator if that is installed."""
-    readme = (package.folder / "README.md").read_text("utf-8")
-    if not (example := re.search(r"^```python\n(.*?)^```", readme, flags=re.M | re.S)):
-        raise ReleaseError(f"The README of {package.name} has no Python example.")
     folder = programs.parent.parent
-    (folder / "example.py").write_text(example[1], "utf-8")
+    (folder / "example.py").write_text(_example(package), "utf-8")
     simulator = [path for path in [programs / "ascend-sim"] if path.exists()]
     env = {name: value for name, value in os.environ.items() if name.startswith(_KEPT)}
     env |= _LOOPBACK | {"XDG_CACHE_HOME": str(folder), "HF_HOME": _model_cache()}
     return _run([*simulator, programs / "python", "example.py"], folder, env)
+
+
+def _example(package: Package) -> str:
+    readme = (package.folder / "README.md").read_text("utf-8")
+    if not (example := re.search(r"^```python\n(.*?)^```", readme, flags=re.M | re.S)):
+        raise ReleaseError(f"The README of {package.name} has no Python example.")
+    return example[1]
 
 
 def _model_cache() -> str:
