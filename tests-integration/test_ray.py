@@ -22,6 +22,8 @@ LOCAL = {
     # On every system: with this, Ray takes 127.0.0.1 instead of asking the route to 8.8.8.8.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would copy the project and install it again for its workers.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RES_OPTIONS": "attempts:0",  # torch would ask DNS for the name of the loopback address.
     "OMP_NUM_THREADS": "1",
 }

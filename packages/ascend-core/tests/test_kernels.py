@@ -66,9 +66,11 @@ def warnings(monkeypatch):
 
 
 def test_only_a_right_kernel_is_used_and_verdicts_are_kept(planted, npu, warnings, monkeypatch):
-    check_kernels([getattr(planted, name) for name in NAMES], npu, timeout=3)
+    # Apart, so that a busy machine cannot make the others overrun its limit.
+    check_kernels([planted.hangs], npu, timeout=1)
+    check_kernels([getattr(planted, name) for name in NAMES], npu)
     assert [name for name in NAMES if getattr(planted, name).usable(npu)] == ["right"]
-    causes = ["crashed", "values differ", "hung for 3 s", "OutOfMemoryError"]
+    causes = ["hung for 1 s", "crashed", "values differ", "OutOfMemoryError"]
     assert all(cause in line for cause, line in zip(causes, warnings, strict=True))
     values = torch.ones(3, device=npu)
     planted.wrong[(1,)](values, num_warps=1)
