@@ -23,3 +23,11 @@ def _scratch_caches(tmp_path_factory):
         patch.setenv("VLLM_CACHE_ROOT", str(root / "vllm"))
         patch.setenv("ASCEND_STACK_CACHE", str(root / "ascend"))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_choices_left_over():
+    """Configuring an engine sets these for its workers. The next file must not inherit them."""
+    yield
+    for name in ("VLLM_WORKER_MULTIPROC_METHOD", "VLLM_RELOAD_MODE"):
+        os.environ.pop(name, None)
