@@ -2,8 +2,8 @@
 
 It runs on the simulator in timing mode, so CANN's own time is left out of every figure.
 
-    uv pip install --no-deps --target /tmp/mindiesd mindiesd==3.4.1
-    ascend-sim --timing python tools/bench/attention_host.py --mindiesd /tmp/mindiesd [--check]
+    uv pip install --no-deps --target DIR mindiesd==3.4.1
+    ascend-sim --timing python tools/bench/attention_host.py --mindiesd DIR [--check]
 """
 
 import argparse
