@@ -86,6 +86,11 @@ def test_only_a_right_kernel_is_used_and_verdicts_are_kept(planted, npu, warning
     assert not planted.crashes.usable(npu)
 
 
+def test_a_kernel_is_checked_once_the_device_is_in_use(planted, npu):
+    torch.zeros(1, device=npu)
+    assert planted.right.usable(npu)
+
+
 def test_the_setting_pins_the_answer(planted, npu, monkeypatch):
     monkeypatch.setenv("ASCEND_TRITON_KERNELS", "OFF")
     assert not planted.right.usable(npu)

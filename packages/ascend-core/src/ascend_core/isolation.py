@@ -45,13 +45,17 @@ def check_in_child(
 
 def _run_child(arguments: list[str], device: torch.device) -> int:
     if torch.get_device_module(device).is_initialized():
-        return subprocess.run(
-            [sys.executable, "-c", _CHILD, *arguments],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=False,
-        ).returncode
+        # PYTHONPATH may have been set since this process started, so sys.path can lack it.
+        folders = filter(None, [os.environ.get("PYTHONPATH"), *sys.path])
+        with Path(arguments[0], "log").open("wb") as log:
+            return subprocess.run(
+                [sys.executable, "-c", _CHILD, *arguments],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(folders)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                check=False,
+            ).returncode
     # Until the device is initialised a fork can use it, and saves importing everything again.
     if (child := os.fork()) == 0:
         _child(*arguments)
