@@ -4,6 +4,7 @@ TorchAir's real conversion runs, and refuses what it cannot convert. Nothing can
 it makes, so the numbers come from the FX graph that it was made from.
 """
 
+import copy
 import pickle
 from collections.abc import Callable
 from operator import attrgetter
@@ -11,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph_module import _format_import_block
 from torch.package import sys_importer
 
@@ -88,12 +89,49 @@ def stand_in(host_side: Callable[..., Any], description: bytes) -> Callable[...,
 
 
 def _describe(module: GraphModule) -> bytes:
-    code = module.graph.python_code("self")
+    code = _writing_in_place(module.graph).python_code("self")
     attributes = {
         n.target: attrgetter(n.target)(module) for n in module.graph.find_nodes(op="get_attr")
     }
     arithmetic = _format_import_block(code.globals, sys_importer) + code.src
     return pickle.dumps((arithmetic, _allocation_source(module), attributes))
+
+
+def _writing_in_place(original: Graph) -> Graph:
+    """Graph Engine updates an input in place, so the stand-in needs no room for a copy of it.
+
+    That takes a functional operator whose new value is copied back, and no other reader of the old.
+    """
+    graph = Graph()
+    graph.output(graph.graph_copy(original, {}))
+    graph.set_codegen(copy.copy(original._codegen))
+    for node in list(graph.nodes):
+        name = getattr(getattr(node.target, "_schema", None), "name", "")
+        if not (name.startswith("npu::") and name.endswith("_functional")):
+            continue
+        operator = getattr(torch.ops.npu, name[len("npu::") : -len("_functional")]).default
+        schema = operator._schema
+        written = [old for old, a in zip(node.args, schema.arguments, strict=False) if a.is_write]
+        picks = {user.args[1]: user for user in node.users}
+        news: list[Any] = [picks.get(len(schema.returns) + index) for index in range(len(written))]
+        copies = [_copy_back(old, new, node) for old, new in zip(written, news, strict=True)]
+        if len(schema.returns) == 1 or not copies or not all(copies):
+            continue
+        node.target = operator
+        for old, new, back in zip(written, news, copies, strict=True):
+            for gone in (back, new):
+                gone.replace_all_uses_with(old)
+                graph.erase_node(gone)
+    return graph
+
+
+def _copy_back(old: Node, new: Node | None, writer: Node) -> Any:
+    """The `old.copy_(new)` that is the input's only use besides `writer`, if there is one."""
+    others = [user for user in old.users if user is not writer]
+    if old.op != "placeholder" or len(others) != 1:
+        return None
+    is_copy = others[0].target is torch.ops.aten.copy_.default and others[0].args == (old, new)
+    return others[0] if is_copy else None
 
 
 def _allocation_source(module: GraphModule) -> str:
@@ -105,7 +143,7 @@ def _allocation_source(module: GraphModule) -> str:
     results = []
     outputs: Any = module.graph.output_node().args[0]
     for output in outputs:
-        value = output.meta.get("val") if isinstance(output, torch.fx.Node) else output
+        value = output.meta.get("val") if isinstance(output, Node) else output
         if isinstance(value, torch.Tensor):
             value = f"torch.empty({list(value.shape)}, dtype={value.dtype}, device='npu')"
         results.append(str(value))
