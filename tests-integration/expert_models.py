@@ -64,10 +64,10 @@ def answers(llm):
     return generate(llm, prompts(*LENGTHS), list(COUNTS))
 
 
-def assert_nearly_greedy(model, outputs):
+def assert_nearly_greedy(model, outputs, batch=None):
     """Rounded activations may swap an expert, so a few tokens differ. A wrong layer misses most."""
     judge, behind = reference(model), []
-    for prompt, tokens in zip(prompts(*LENGTHS), outputs, strict=True):
+    for prompt, tokens in zip(batch or prompts(*LENGTHS), outputs, strict=True):
         logits = reference_logits(judge, prompt, tokens)
         behind += (logits.amax(1) - logits[range(len(tokens)), tokens]).tolist()
     assert sum(gap > 0.1 for gap in behind) <= len(behind) // 10, behind

@@ -1,11 +1,15 @@
 """Engines whose decode steps are Graph Engine's graphs, and what those graphs hold."""
 
+import json
 from collections import Counter
 from contextlib import contextmanager
 
 from engines import UNCOMPILED, engine
+from quantisers import PROJECTIONS
 
 OVERLAP = {"enable_multistream_mla": True, "enable_multistream_moe": True}
+INT8 = {r"(?<!kv_b)(?<!eh)" + PROJECTIONS: "W8A8_DYNAMIC"}
+INT4 = INT8 | {r"\.experts\..*_proj$": "W4A8_DYNAMIC"}
 
 
 @contextmanager
@@ -41,10 +45,19 @@ def report(worker):
     }
 
 
+class Reporting:
+    """A worker extension, for engines that take only the names of methods."""
+
+    forget_warm_up = _forget_warm_up
+
+    def report_graphs(self):
+        return json.dumps(report(self), default=list)
+
+
 def assert_whole(found, layers):
     """Each graph has every layer, and writes the KV cache in place."""
     assert not found["eager"]
-    for operators in found["operators"]:
+    for operators in map(Counter, found["operators"]):
         writers = ("ScatterPaKvCache", "KvRmsNormRopeCache", "MlaPrologV3")
         assert operators["FusedInferAttentionScore"] == layers
         assert sum(operators[name] for name in writers) == layers

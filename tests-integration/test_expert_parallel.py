@@ -1,14 +1,12 @@
 """Experts and MLA on two and four ranks: tensor, expert and data parallel."""
 
-import asyncio
 from pathlib import Path
 
 import pytest
-from engines import PINNED, SMALL_ENGINE, assert_greedy, prompts, reference
+from async_engines import async_engine, completions, serve_each
+from engines import assert_greedy, prompts, reference
 from expert_models import COUNTS, LENGTHS, assert_nearly_greedy, tiny
 from quantisers import AWQ, PROJECTIONS, gptq_or_awq, modelslim
-
-import ascend_sim
 
 pytestmark = [pytest.mark.simulator_only, pytest.mark.timeout(1500)]
 
@@ -36,47 +34,18 @@ CASES = {
 
 
 async def _serve(model, options):
-    from vllm import AsyncEngineArgs, SamplingParams
-    from vllm.v1.engine.async_llm import AsyncLLM
-
     defaults = {
         "max_num_batched_tokens": 1024,  # more than dispatch takes
         "compilation_config": FEW_GRAPHS | {"mode": 0},
         "worker_extension_cls": "expert_models.Counting",
         "enable_prefix_caching": False,
     }
-    llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model, **SMALL_ENGINE | defaults | options))
-
-    async def answer(number, prompt, count, rank):
-        params = SamplingParams(max_tokens=count, temperature=0, ignore_eos=True)
-        request = {"prompt_token_ids": prompt}, params, f"{number}-{rank}"
-        outputs = [output async for output in llm.generate(*request, data_parallel_rank=rank)]
-        return list(outputs[-1].outputs[0].token_ids)
-
     # With data parallelism: one rank idle throughout, and then unequal batches.
     plans = [[0] * 6, [1, 0, 1, 1, 1, 0]] if "data_parallel_size" in options else [[None] * 6]
-    try:
+    with async_engine(model, **defaults | options) as llm:
         await llm.collective_rpc("begin_count")
-        rounds = [
-            await asyncio.gather(*map(answer, range(6), prompts(*LENGTHS), COUNTS, ranks))
-            for ranks in plans
-        ]
+        rounds = [await completions(llm, prompts(*LENGTHS), COUNTS, ranks) for ranks in plans]
         return rounds, (await llm.collective_rpc("end_count"))[0]
-    finally:
-        llm.shutdown()
-
-
-def serve_each(cases):
-    """The workers are forked from here, which saves each of them the imports."""
-    import ascend_platform.worker  # noqa: F401
-
-    results = {}
-    for name, case in cases.items():
-        try:
-            results[name] = asyncio.run(_serve(*case))
-        except Exception as error:
-            results[name] = RuntimeError(repr(error))
-    return results
 
 
 @pytest.fixture(scope="module")
@@ -90,17 +59,15 @@ def served(tmp_path_factory):
     folders["modelslim"] = str(root / "modelslim")
     folders["awq"] = gptq_or_awq(folders["qwen3_moe"], root / "awq", **AWQ)
     cases = {name: (folders[kind], options) for name, (kind, options) in CASES.items()}
-    env = PINNED | {"VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": "0", "OMP_NUM_THREADS": "1"}
-    return folders, ascend_sim.run(serve_each, cases, devices=4, env=env)
+    return folders, serve_each(_serve, cases, devices=4)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_tokens_are_those_of_transformers(served, name):
-    (folders, results), (kind, options) = served, CASES[name]
-    if isinstance(results[name], Exception):
-        raise results[name]
-    rounds, kernels = results[name]
-    for tokens in rounds:
+    (folders, result), (kind, options) = served, CASES[name]
+    rounds, kernels = result(name)
+    for answers in rounds:
+        tokens = [list(answer.token_ids) for answer in answers]
         if Path(meant := f"{folders[kind]}-float").exists():
             assert_nearly_greedy(meant, tokens)
         else:

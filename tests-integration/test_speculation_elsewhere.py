@@ -1,10 +1,9 @@
 """Speculation on several ranks, and on the chip that has neither Triton nor the fused attention."""
 
-import asyncio
-
 import pytest
+from async_engines import async_engine, completions, serve_each
 from drafters import Eagle3, Mtp, accepted_drafts, assert_drafts, blur, texts, watch
-from engines import PINNED, SMALL_ENGINE, assert_greedy, engine, generate
+from engines import SMALL_ENGINE, assert_greedy, engine, generate
 
 import ascend_sim
 
@@ -22,48 +21,29 @@ BATCH = texts(3, 20, 122, 171)
 
 
 async def _serve(model, options, plans):
-    """For each plan, which gives each request's data-parallel rank: tokens, and accepted drafts."""
-    from vllm import AsyncEngineArgs, SamplingParams
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    options = SMALL_ENGINE | options | {"per_request_spec_decode_metrics": "detailed"}
-    llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model, compilation_config=GRAPHS, **options))
-
-    async def answer(prompt, rank):
-        params = SamplingParams(max_tokens=COUNT, temperature=0, ignore_eos=True)
-        request = {"prompt_token_ids": prompt}, params, f"{len(prompt)}-{rank}"
-        outputs = [output async for output in llm.generate(*request, data_parallel_rank=rank)]
-        last = outputs[-1].outputs[0]
-        return list(last.token_ids), last.spec_decode_metrics.per_step_accepted
-
-    try:
-        return [await asyncio.gather(*map(answer, BATCH, ranks)) for ranks in plans]
-    finally:
-        llm.shutdown()
-
-
-def serve_each(cases):
-    """The workers are forked from here, which saves each of them the imports."""
-    import ascend_platform.worker  # noqa: F401
-
-    return [asyncio.run(_serve(*case)) for case in cases]
+    """Each plan gives each request's data-parallel rank."""
+    options = options | {"per_request_spec_decode_metrics": "detailed"}
+    with async_engine(model, compilation_config=GRAPHS, **options) as llm:
+        return [await completions(llm, BATCH, [COUNT] * len(BATCH), ranks) for ranks in plans]
 
 
 def test_on_two_ranks(tmp_path):
     eagle, mtp = Eagle3(tmp_path / "eagle"), Mtp(tmp_path / "mtp", experts=True)
     split = {"speculative_config": eagle.config | THREE, "tensor_parallel_size": 2}
     apart = {"speculative_config": mtp.config | THREE, "data_parallel_size": 2}
-    cases = [
-        (eagle.target, split, [[None] * 4]),
-        # One rank idle throughout, then equal batches, then unequal ones.
-        (mtp.target, apart | {"enable_expert_parallel": True}, [[0] * 4, [0, 1] * 2, [1, 0, 1, 1]]),
-    ]
-    env = PINNED | {"VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": "0", "OMP_NUM_THREADS": "1"}
-    results = ascend_sim.run(serve_each, cases, devices=2, env=env)
-    for pair, rounds in zip((eagle, mtp), results, strict=True):
-        for answers in rounds:
-            assert_greedy(pair.judge, BATCH, [tokens for tokens, _ in answers], TIE)
-            for prompt, (tokens, accepted) in zip(BATCH, answers, strict=True):
+    # One rank idle throughout, then equal batches, then unequal ones.
+    plans = [[0] * 4, [0, 1] * 2, [1, 0, 1, 1]]
+    cases = {
+        eagle.target: (eagle.target, split, [[None] * 4]),
+        mtp.target: (mtp.target, apart | {"enable_expert_parallel": True}, plans),
+    }
+    result = serve_each(_serve, cases, devices=2)
+    for pair in (eagle, mtp):
+        for answers in result(pair.target):
+            outputs = [list(answer.token_ids) for answer in answers]
+            assert_greedy(pair.judge, BATCH, outputs, TIE)
+            for prompt, tokens, answer in zip(BATCH, outputs, answers, strict=True):
+                accepted = answer.spec_decode_metrics.per_step_accepted
                 # The last step's drafts may reach past the tokens that were asked for.
                 assert accepted[:-1] == accepted_drafts(pair, prompt, tokens, 3)[:-1]
 

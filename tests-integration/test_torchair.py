@@ -5,7 +5,7 @@ import torch
 from drafters import Mtp, assert_drafts, blur, texts, watch
 from engines import assert_greedy, checkpoint, generate, prompts, reference
 from expert_models import BUDGET, answers, assert_nearly_greedy, tiny
-from graph_engines import OVERLAP, assert_whole, report, torchair_engine
+from graph_engines import INT4, INT8, OVERLAP, assert_whole, report, torchair_engine
 from quantisers import PROJECTIONS, modelslim
 
 import ascend_sim
@@ -21,8 +21,6 @@ FLOAT = {
     "deepseek_v2": DENSE | ROUTED | {"MoeGatingTopK"},
     "deepseek_v3": DENSE | ROUTED | {"MoeGatingTopK", "KvRmsNormRopeCache", "InterleaveRope"},
 }
-INT8 = {r"(?<!kv_b)" + PROJECTIONS: "W8A8_DYNAMIC"}
-INT4 = INT8 | {r"\.experts\..*_proj$": "W4A8_DYNAMIC"}
 INT_EXPERTS = {"QuantBatchMatmulV3", "GroupedMatmulSwigluQuantV2", "GroupedMatmul"}
 WIDE = {"hidden_size": 1024, "q_lora_rank": 1536, "num_hidden_layers": 1, "initializer_range": 0.03}
 # The model, its changes and its schemes, and operators that its graph must have.
@@ -113,6 +111,29 @@ def test_mtp_drafts_in_graphs_and_changes_no_token(tmp_path):
         assert_drafts(pair, prompt + tokens, seen[len(prompt)], 256)
     assert_whole(found, layers=1)
     assert (step.launches, step.task_updates) == ({"GraphEngine": 4}, 0)
+
+
+@pytest.mark.parametrize("rules", [INT8, INT4], ids=["w8a8", "w4a8"])
+def test_a_quantised_mtp_drafts_in_graphs(tmp_path, rules):
+    pair, folder, batch = Mtp(tmp_path, experts=True), tmp_path / "slim", texts(4, 30, 124)
+    modelslim([(pair.target, folder, rules)])
+    drafts = {"speculative_config": pair.config | {"num_speculative_tokens": 2}}
+    with torchair_engine(folder, OVERLAP, max_model_len=256, **drafts) as llm, watch(llm) as seen:
+        tokens, (found,) = generate(llm, batch, 14), llm.collective_rpc(report)
+    assert_nearly_greedy(f"{folder}-float", tokens, batch)
+    assert sum(map(len, seen.values())) < 3 * 14 * 0.6  # steps: most drafts were accepted
+    assert_whole(found, layers=1)
+    assert len(found["operators"]) == 3  # the model, and the drafter's first and later passes
+    assert all(operators.keys() >= INT_EXPERTS for operators in found["operators"])
+
+
+def test_a_step_needs_no_room_for_a_copy_of_the_cache(tmp_path):
+    size = 256 << 20
+    for kind in ("qwen3", "deepseek_v3"):
+        with torchair_engine(tiny(tmp_path / kind, kind), kv_cache_memory_bytes=size) as llm:
+            torch.npu.reset_peak_memory_stats()
+            generate(llm, prompts(3), 4)
+            assert torch.npu.max_memory_allocated() - torch.npu.memory_allocated() < size / 16
 
 
 def test_lookup_drafts_and_long_contexts(tmp_path):

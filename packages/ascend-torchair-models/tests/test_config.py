@@ -1,5 +1,6 @@
 import logging
 import os
+import pkgutil
 from unittest import mock
 
 import pytest
@@ -56,6 +57,31 @@ def test_otherwise_the_platform_is_left_alone(configure, section):
     assert config.compilation_config.decode_cudagraph_capture_request_sizes[:3] == [1, 2, 4]
 
 
+def test_captured_graphs_take_the_sizes_and_report_the_other_keys(configure, warnings):
+    config = configure({"mode": "reduce-overhead", "graph_batch_sizes": [8], "enable_kv_nz": True})
+    assert config.compilation_config.decode_cudagraph_capture_request_sizes == [8, 20]
+    assert warnings().endswith("These have no effect there: enable_kv_nz.")
+
+
+def test_keys_of_a_section_that_is_not_enabled_are_reported(configure):
+    with mock.patch("ascend_platform.graph_engine.report_no_effect") as report:
+        configure({"enabled": False})
+        report.assert_not_called()
+        configure({"enabled": False, "graph_batch_sizes": [4]})
+    assert report.call_args.args[0] == "torchair_graph_config"
+
+
+def test_each_registered_name_is_one_of_vllms():
+    from vllm import ModelRegistry
+
+    from ascend_torchair_models.models import ARCHITECTURES, qwen
+
+    assert ARCHITECTURES.keys() <= set(ModelRegistry.get_supported_archs())
+    found = {name: pkgutil.resolve_name(target) for name, target in ARCHITECTURES.items()}
+    assert found["Qwen3ForCausalLM"] is qwen.dense_methods
+    assert found["Qwen3MoeForCausalLM"] is qwen.moe_methods
+
+
 def test_dense_and_expert_names_keep_their_own_classes(configure):
     from vllm.model_executor.model_loader.utils import get_model_architecture
 
@@ -84,6 +110,10 @@ def test_keys_without_effect_are_reported(configure, warnings):
         ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, "cudagraph_mode PIECEWISE"),
         ({"dtype": "float32"}, "float32"),
         ({"enable_lora": True}, "--enable-lora"),
+        ({"enable_sleep_mode": True}, "--enable-sleep-mode"),
+        ({"model_impl": "transformers"}, "transformers|Transformers"),
+        ({"runner": "pooling"}, "--runner pooling"),
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
         ({"worker_cls": "mine.Worker"}, "--worker-cls"),
     ],
 )

@@ -13,11 +13,6 @@ from ascend_platform.carried_over import NO_EFFECT, report_no_effect, translated
 logger = init_logger(__name__)
 
 _VLLMS_KEYS = {"gdn_prefill_backend", "kda_decode_backend", "kda_prefill_backend"}
-# Sections that another package reads and checks.
-_PACKAGES = {
-    "ascend_compilation_config": "ascend_compiler",
-    "torchair_graph_config": "ascend_torchair_models",
-}
 
 
 class SchedulerSettings(BaseModel):
@@ -74,6 +69,5 @@ def normalise(config: VllmConfig) -> None:
         if settings.strict:
             raise ValueError(message)
         logger.warning_once("%s", message)
-    for key, package in _PACKAGES.items():
-        if given.get(key) and not find_spec(package):
-            report_no_effect(key, f"install {package.replace('_', '-')} for it")
+    if settings.ascend_compilation_config and not find_spec("ascend_compiler"):
+        report_no_effect("ascend_compilation_config", "install ascend-compiler for it")

@@ -4,25 +4,18 @@ import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
 
 from ascend_core import current_chip
+from ascend_torchair_models.models import ARCHITECTURES
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 logger = logging.getLogger(__name__)
 
-# vLLM's own classes serve these names. Only some of their layers are exchanged, during a trace.
-ARCHITECTURES = (
-    "DeepseekV2ForCausalLM",
-    "DeepseekV3ForCausalLM",
-    "Qwen2ForCausalLM",
-    "Qwen3ForCausalLM",
-    "Qwen3MoeForCausalLM",
-)
-_DRAFTER = "DeepSeekMTPModel"
 _WORKER = "ascend_torchair_models.worker.TorchairWorker"
+_FOR_CAPTURED_GRAPHS = {"enabled", "mode", "graph_batch_sizes", "graph_batch_sizes_init"}
 _NO_EFFECT = {
     "enable_kv_nz": "decode shares the KV cache with prefill, which reads it in plain rows",
     "enable_super_kernel": "operators are not merged into super kernels",
@@ -47,6 +40,12 @@ class Options(BaseModel):
     enable_kv_nz: bool = False
     enable_super_kernel: bool = False
 
+    @model_validator(mode="after")
+    def _sizes_come_one_way(self) -> Self:
+        if self.graph_batch_sizes and self.graph_batch_sizes_init:
+            raise ValueError("give graph_batch_sizes or graph_batch_sizes_init, not both")
+        return self
+
     @classmethod
     def of(cls, config: "VllmConfig") -> Self:
         return cls.model_validate(config.additional_config.get("torchair_graph_config") or {})
@@ -57,18 +56,23 @@ def configure(config: "VllmConfig") -> None:
     options = Options.of(config)
     if not options.enabled or config.model_config is None:
         return
-    if options.mode == "reduce-overhead":
+    if reason := _without_graph_engine(options):
+        unused = sorted(options.model_fields_set - _FOR_CAPTURED_GRAPHS)
         logger.warning(
-            "torchair_graph_config has no effect with mode reduce-overhead: such graphs are what "
-            "the platform captures by default. Leave the mode out to use Graph Engine."
+            "torchair_graph_config: decode uses the platform's captured graphs, and not Graph "
+            "Engine, because %s.%s",
+            reason,
+            f" These have no effect there: {', '.join(unused)}." if unused else "",
         )
+        if options.graph_batch_sizes or options.graph_batch_sizes_init:
+            _choose_sizes(config, options)
         return
-    if (architecture := config.model_config.architecture) not in (*ARCHITECTURES, _DRAFTER):
+    if (architecture := config.model_config.architecture) not in ARCHITECTURES:
         raise ValueError(
-            f"torchair_graph_config cannot run {architecture}. It runs {', '.join(ARCHITECTURES)}, "
-            "and DeepSeek's MTP. Remove it to use the platform's own graphs."
+            f"torchair_graph_config cannot run {architecture}. It runs {', '.join(ARCHITECTURES)}. "
+            "Remove it to use the platform's own graphs."
         )
-    if asked := [name for name, is_set in _unsupported(config, options) if is_set]:
+    if asked := [name for name, is_set in _unsupported(config) if is_set]:
         raise ValueError(
             f"torchair_graph_config cannot be used with {'; '.join(asked)}. Remove one of the two; "
             "without torchair_graph_config the platform's own graphs are used."
@@ -80,11 +84,20 @@ def configure(config: "VllmConfig") -> None:
     _choose_sizes(config, options)
 
 
-def _unsupported(config: "VllmConfig", options: Options) -> Iterator[tuple[str, object]]:
-    model, parallel, chip = config.model_config, config.parallel_config, current_chip()
+def _without_graph_engine(options: Options) -> str | None:
+    """Captured graphs also hold a whole step, and on the 300I Duo their experts are in NZ."""
+    if options.mode == "reduce-overhead":
+        return "that is what mode reduce-overhead means"
+    chip = current_chip()
+    if not (chip.has("npu_scatter_pa_kv_cache") and chip.has("npu_fused_infer_attention_score_v2")):
+        return f"TorchAir cannot convert this chip's ({chip.name}) KV write and attention"
+    return None
+
+
+def _unsupported(config: "VllmConfig") -> Iterator[tuple[str, object]]:
+    model, parallel = config.model_config, config.parallel_config
     graphs = getattr(config.compilation_config.cudagraph_mode, "name", None)  # None if left open
     speculation = config.speculative_config
-    yield f"this chip ({chip.name})", not chip.has("npu_scatter_pa_kv_cache")
     yield "--enforce-eager", model.enforce_eager
     yield f"cudagraph_mode {graphs}", graphs not in (None, "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
     yield "--dtype float32", model.dtype.itemsize != 2
@@ -94,16 +107,11 @@ def _unsupported(config: "VllmConfig", options: Options) -> Iterator[tuple[str, 
     yield "DeepSeek without MLA", "Deepseek" in model.architecture and not model.use_mla
     yield "--runner pooling", model.runner_type == "pooling"
     yield "--model-impl transformers", model.model_impl == "transformers"
-    yield "--data-parallel-size", parallel.data_parallel_size > 1
     yield "--pipeline-parallel-size", parallel.pipeline_parallel_size > 1
     yield "--worker-cls", parallel.worker_cls not in ("auto", _WORKER)
     yield "--enable-lora", config.lora_config
     yield "--enable-sleep-mode", model.enable_sleep_mode
     yield "EAGLE-3", speculation and speculation.method == "eagle3"
-    yield (
-        "both graph_batch_sizes and graph_batch_sizes_init",
-        options.graph_batch_sizes and options.graph_batch_sizes_init,
-    )
 
 
 def _choose_sizes(config: "VllmConfig", options: Options) -> None:

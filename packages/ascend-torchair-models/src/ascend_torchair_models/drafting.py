@@ -65,7 +65,8 @@ class DraftGraphManager(CudaGraphManager):
                 context = get_forward_context()
                 given = {name: x for name, x in arguments.items() if x is not None}
                 attention = context.attn_metadata, context.slot_mapping
-                made.append(self.maker.make(self.model, given, attention, outputs))
+                name = self.drafter.draft_model_config.architecture
+                made.append(self.maker.make(self.model, name, given, attention, outputs))
             return outputs
 
         self._run(passes, call)

@@ -18,8 +18,8 @@ from vllm.ir import enable_torch_wrap
 from ascend_core import digest
 from ascend_torchair_models.cache import Cache, Program
 from ascend_torchair_models.config import Options
-from ascend_torchair_models.layers import convertible
 from ascend_torchair_models.metadata import BatchMetadata
+from ascend_torchair_models.models import convertible
 from ascend_torchair_models.step import Step
 from ascend_torchair_models.tensors import planes_of, weights_of, weights_replaced
 from ascend_torchair_models.tracing import Tensors, convert
@@ -49,6 +49,7 @@ class GraphMaker:
     def make(
         self,
         model: nn.Module,
+        architecture: str,
         arguments: Tensors,
         attention: tuple[Any, Any],
         outputs: list[Tensor],
@@ -82,10 +83,14 @@ class GraphMaker:
             self.loaded += 1
             return self._start(program, tensors)
 
-        logger.info("Compiling %s for a batch of %d.", type(model).__name__, size)
+        logger.info("Compiling %s for a batch of %d.", architecture, size)
         workshop = self.cache.new_workshop() if self.cache else None
-        function = partial(self._step, model, batch, list(arguments))
-        with set_forward_context(None, self.config, skip_compiled=True), enable_torch_wrap(False):
+        function = partial(self._step, model, architecture, batch, list(arguments))
+        # Data-parallel ranks pad a step to the same graph.
+        across = torch.full((self.config.parallel_config.data_parallel_size,), len(slots))
+        sizes = {"num_tokens": len(slots), "num_tokens_across_dp": across}
+        context = set_forward_context(None, self.config, skip_compiled=True, **sizes)
+        with context, enable_torch_wrap(False):
             program = Program(*convert(function, tensors, self.options, workshop), workshop)
         self.traced += 1
         graph = self._start(program, tensors)
@@ -94,11 +99,16 @@ class GraphMaker:
         return graph
 
     def _step(
-        self, model: nn.Module, batch: BatchMetadata, arguments: list[str], tensors: Tensors
+        self,
+        model: nn.Module,
+        architecture: str,
+        batch: BatchMetadata,
+        arguments: list[str],
+        tensors: Tensors,
     ) -> Tensors:
         size, width = batch.num_reqs, batch.decode_token_per_req
         step = Step(BatchMetadata.for_graph(size, width, size, tensors["mask"]), tensors)
-        with weights_replaced(model, tensors), convertible(model, step, self.options):
+        with weights_replaced(model, tensors), convertible(model, architecture, step, self.options):
             result = model.forward(**{name: tensors[name] for name in arguments})
         results = result if isinstance(result, tuple) else (result,)
         return step.written | {f"output:{index}": each for index, each in enumerate(results)}

@@ -44,4 +44,6 @@ class EngineGraphManager(GraphManager):
                 name: getattr(buffers, name)[:tokens] for name in ("input_ids", "positions")
             }
             outputs = [self.hidden_states[:tokens]]
-            self.graphs[desc] = self.maker.make(model, arguments, attention, outputs)
+            self.graphs[desc] = self.maker.make(
+                model, model_config.architecture, arguments, attention, outputs
+            )

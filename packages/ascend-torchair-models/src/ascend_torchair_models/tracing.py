@@ -11,14 +11,13 @@ from torch import Tensor, fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from vllm.distributed.parallel_state import _groups
 
 from ascend_compiler.tracing import pretending
+from ascend_torchair_models.collectives import CONVERTIBLE
 from ascend_torchair_models.config import Options
 from ascend_torchair_models.vendor import torchair
 
 Tensors = dict[str, Tensor]
-_COLLECTIVES = torch.ops._c10d_functional
 
 
 def convert(
@@ -53,7 +52,7 @@ def _trace(
 
     # vLLM wraps a few small functions in torch.compile.
     with torch._dynamo.config.patch(error_on_nested_fx_trace=False):
-        module = make_fx(flat, {torch.ops.vllm.all_reduce.default: _all_reduce})(*fakes.values())
+        module = make_fx(flat, CONVERTIBLE)(*fakes.values())
     schemas = (getattr(node.target, "_schema", None) for node in module.graph.nodes)
     if any(schema and schema.is_mutable for schema in schemas):
         module = make_fx(torch.func.functionalize(module))(*fakes.values())
@@ -78,11 +77,6 @@ def _trace(
         graph.erase_node(inputs.pop(name))
     module.recompile()
     return module, list(inputs)
-
-
-def _all_reduce(tensor: Tensor, group_name: str) -> Tensor:
-    group = _groups[group_name]().device_group
-    return _COLLECTIVES.wait_tensor(_COLLECTIVES.all_reduce(tensor, "sum", group.group_name))
 
 
 def _config(options: Options) -> Any:

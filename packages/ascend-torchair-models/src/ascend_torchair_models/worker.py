@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from vllm.config.utils import hash_config
+from vllm.distributed import get_world_group
 
 import ascend_platform
 from ascend_core import digest, fingerprint
@@ -59,7 +60,7 @@ class TorchairWorker(AscendWorker):
         reuse = self.options.use_cached_kv_cache_bytes and self.graph_cache
         if not reuse or self.cache_config.kv_cache_memory_bytes:
             return available
-        return choose_kv_bytes(reuse, self.rank, available)
+        return choose_kv_bytes(reuse, get_world_group().rank, available)
 
     def compile_or_warm_up_model(self) -> Any:
         runner = self.model_runner
@@ -80,7 +81,7 @@ class TorchairWorker(AscendWorker):
         config, scheduler = self.vllm_config, self.scheduler_config
         facts = fingerprint(self.device) | {
             "model": self.model_config.model,
-            "ranks": self.parallel_config.world_size,
+            "ranks": self.parallel_config.world_size_across_dp,
             "code": _code(),
             "engine": hash_config(config),
             "architecture": digest(self.model_config.hf_config.to_json_string()),

@@ -1,5 +1,6 @@
 """Absorbed latent attention, from the forms of the platform's operators that return new caches."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +9,22 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ascend_platform.mla import LATENT, ROPE
+from ascend_platform.mla.layer import AscendMLA
 from ascend_platform.mla.rotary import rotate
+from ascend_torchair_models.config import Options
+from ascend_torchair_models.models import Methods
+from ascend_torchair_models.models.experts import expert_methods
 from ascend_torchair_models.step import Step
 from ascend_torchair_models.streams import stream_switch, wait_tensor
 
 
-def latent_attention(
+def methods(layer: Any, step: Step, options: Options) -> Methods:
+    if isinstance(layer, AscendMLA):
+        return {"forward": partial(_latent_attention, layer, step, options.enable_multistream_mla)}
+    return expert_methods(layer, options)
+
+
+def _latent_attention(
     layer: Any, step: Step, overlap: bool, positions: Tensor, hidden: Tensor, *_: Any
 ) -> Tensor:
     attention, angles = layer.mla_attn, step.angles(layer.rotary_emb, positions).to(layer.dtype)
