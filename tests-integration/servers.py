@@ -11,14 +11,18 @@ from pathlib import Path
 
 import httpx
 
+VLLM = Path(sys.executable).with_name("vllm")
+
 
 @contextmanager
-def served(model, flags, log, env):
+def served(model, flags, log, env, vllm=(VLLM,)):
     """An HTTP client of the server, once that is healthy. Its output goes to the file `log`."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = str(spare.getsockname()[1])
-    vllm = Path(sys.executable).with_name("vllm")
-    command = [vllm, "serve", model, "--host", "127.0.0.1", "--port", port, *flags]
+    # Bound but not listening, the port is given to no other test while the server is importing.
+    spare = socket.socket()
+    spare.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    spare.bind(("127.0.0.1", 0))
+    port = str(spare.getsockname()[1])
+    command = [*vllm, "serve", model, "--host", "127.0.0.1", "--port", port, *flags]
     with log.open("w") as file:
         server = subprocess.Popen(
             command, env=env, stdout=file, stderr=file, start_new_session=True
@@ -34,6 +38,7 @@ def served(model, flags, log, env):
                     time.sleep(0.5)
             yield web
     finally:
+        spare.close()
         if server.poll() is None:
             os.killpg(server.pid, signal.SIGTERM)
         server.wait()
