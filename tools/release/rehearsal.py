@@ -7,7 +7,9 @@ import sys
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from release import stand_in
 from release.workspace import Package, ReleaseError
 
 # What an example may see of the environment: where programs, models and certificates are.
@@ -17,7 +19,7 @@ _LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCK
 
 def build(root: Path, out: Path) -> None:
     """An sdist of every package, and a wheel made from that sdist."""
-    _run(["uv", "build", "--quiet", "--all-packages", "--no-sources", "--out-dir", out], root)
+    run(["uv", "build", "--quiet", "--all-packages", "--no-sources", "--out-dir", out], root)
 
 
 def wheel(package: Package, built: Path) -> Path:
@@ -30,9 +32,19 @@ def uploads(package: Package, built: Path) -> list[Path]:
     return sorted(file for file in files if "-linux_" not in file.name)
 
 
-def install(root: Path, built: Path, wanted: Sequence[Package], folder: Path) -> Path:
-    """A new environment with these packages and what they declare. Returns its `bin` folder."""
-    settings = tomllib.loads((root / "pyproject.toml").read_text("utf-8"))["tool"]["uv"]
+def install(
+    root: Path,
+    built: Path,
+    wanted: Sequence[Package],
+    folder: Path,
+    others: Sequence[str] = (),
+    trimmed: bool = True,
+) -> Path:
+    """A new environment with these packages and what they declare. Returns its `bin` folder.
+
+    `others` are more requirements. If `trimmed`, what the workspace excludes is left out.
+    """
+    settings = uv_settings(root)
     # Siblings are named by file, so that an index cannot supply a stranger's package of that name.
     siblings = [f"{file.name.split('-')[0]} @ {file.as_uri()}" for file in built.glob("*.whl")]
     folder.mkdir(parents=True, exist_ok=True)
@@ -40,12 +52,17 @@ def install(root: Path, built: Path, wanted: Sequence[Package], folder: Path) ->
         "\n".join(settings["constraint-dependencies"] + siblings)
     )
     (folder / "excludes.txt").write_text("\n".join(settings["exclude-dependencies"]))
-    _run(["uv", "venv", "--quiet", "--python", sys.executable], folder)
-    options = ["--constraints", "constraints.txt", "--excludes", "excludes.txt"]
-    options += ["--exclude-newer", settings["exclude-newer"], "--python", ".venv"]
+    run(["uv", "venv", "--quiet", "--python", sys.executable], folder)
+    options = ["--constraints", "constraints.txt", "--python", ".venv"]
+    options += ["--exclude-newer", settings["exclude-newer"]]
+    options += ["--excludes", "excludes.txt"] if trimmed else []
     wheels = [wheel(package, built) for package in wanted]
-    _run(["uv", "pip", "install", "--quiet", *options, *wheels], folder)
+    run(["uv", "pip", "install", "--quiet", *options, *wheels, *others], folder)
     return folder / ".venv" / "bin"
+
+
+def uv_settings(root: Path) -> dict[str, Any]:
+    return tomllib.loads((root / "pyproject.toml").read_text("utf-8"))["tool"]["uv"]
 
 
 def with_its_host(package: Package, packages: Mapping[str, Package]) -> list[Package]:
@@ -57,11 +74,18 @@ def with_its_host(package: Package, packages: Mapping[str, Package]) -> list[Pac
 def run_example(package: Package, programs: Path) -> str:
     """The output of the README's Python example, run on the simulator if that is installed."""
     folder = programs.parent.parent
-    (folder / "example.py").write_text(_example(package), "utf-8")
+    example = _example(package)
+    (folder / "example.py").write_text(example, "utf-8")
+    if stand_in.NAME in example:
+        stand_in.save(folder)
     simulator = [path for path in [programs / "ascend-sim"] if path.exists()]
-    env = {name: value for name, value in os.environ.items() if name.startswith(_KEPT)}
-    env |= _LOOPBACK | {"XDG_CACHE_HOME": str(folder), "HF_HOME": _model_cache()}
-    return _run([*simulator, programs / "python", "example.py"], folder, env)
+    return run([*simulator, programs / "python", "example.py"], folder, user_variables(folder))
+
+
+def user_variables(folder: Path) -> dict[str, str]:
+    """An environment that knows nothing of the checkout, with empty caches in `folder`."""
+    kept = {name: value for name, value in os.environ.items() if name.startswith(_KEPT)}
+    return kept | _LOOPBACK | {"XDG_CACHE_HOME": str(folder), "HF_HOME": _model_cache()}
 
 
 def _example(package: Package) -> str:
@@ -75,7 +99,7 @@ def _model_cache() -> str:
     return os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 
 
-def _run(command: Sequence[str | Path], folder: Path, env: dict[str, str] | None = None) -> str:
+def run(command: Sequence[str | Path], folder: Path, env: dict[str, str] | None = None) -> str:
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
     if done.returncode:
         raise ReleaseError(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
