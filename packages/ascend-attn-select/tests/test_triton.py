@@ -7,7 +7,7 @@ from ascend_attn_select.conformance import check_kernel
 from ascend_attn_select.kernels import triton_spans
 from ascend_attn_select.paged import triton_kernels
 from ascend_attn_select.proof import find_difference
-from ascend_core.isolation import find_fault
+from ascend_core.samples import find_fault
 
 KERNELS = (
     triton_kernels.attend_pages,

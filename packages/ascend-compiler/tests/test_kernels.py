@@ -9,7 +9,7 @@ import ascend_sim
 from ascend_compiler.kernels import norm_quant, rope, swiglu
 from ascend_compiler.ops import KERNELS
 from ascend_core import mismatch
-from ascend_core.isolation import find_fault
+from ascend_core.samples import find_fault
 from ascend_sim import triton_check
 
 PROPERTY = settings(

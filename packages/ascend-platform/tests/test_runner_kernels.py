@@ -9,7 +9,7 @@ import torch
 
 INTERPRET = """
 import json, torch
-from ascend_core.isolation import find_fault
+from ascend_core.samples import find_fault
 from ascend_platform.runner_kernels import KERNELS
 print(json.dumps({kernel.name: find_fault(kernel, torch.device("cpu")) for kernel in KERNELS}))
 """

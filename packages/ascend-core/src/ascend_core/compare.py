@@ -12,17 +12,18 @@ _TOLERANCE = {
 }
 
 
-def mismatch(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+def mismatch(actual: torch.Tensor, expected: torch.Tensor, share: float = 0) -> str | None:
     """None when `actual` is right, else one line that says how it differs.
 
     `expected` may have a wider floating type. Integers must be equal, except that int8, which
-    holds quantised values, may round to the neighbour.
+    holds quantised values, may round to the neighbour. `share` is the error allowed to a result
+    that went through several roundings.
     """
     if actual.shape != expected.shape:
         return f"shape {tuple(actual.shape)} instead of {tuple(expected.shape)}"
     got, want = actual.detach().cpu(), expected.detach().cpu()
     if got.is_floating_point():
-        tolerance = _TOLERANCE[got.dtype]
+        tolerance = share or _TOLERANCE[got.dtype]
         got, want = got.double(), want.double()
         finite = want[want.isfinite()]
         typical = float(finite.square().mean().sqrt()) if finite.numel() else 0.0

@@ -15,6 +15,7 @@ import torch
 from ascend_core.chips import current_chip
 from ascend_core.fingerprints import digest, fingerprint
 from ascend_core.isolation import check_in_child
+from ascend_core.samples import fault_of_named
 from ascend_core.store import Store, cache_root
 
 logger = logging.getLogger(__name__)
@@ -107,7 +108,7 @@ def check_kernels(kernels: Iterable[Kernel], device: torch.device, timeout: floa
     setting = (os.environ.get(_SETTING) or "check").lower()
     if setting not in ("check", "on", "off"):
         raise ValueError(f"{_SETTING}={setting!r} is not valid; use check, on or off")
-    possible = setting != "off" and _has_triton(device)
+    possible = setting != "off" and has_triton(device)
     if not possible or setting == "on":
         for each in unsettled.values():
             each._usable[device] = possible
@@ -119,7 +120,7 @@ def check_kernels(kernels: Iterable[Kernel], device: torch.device, timeout: floa
     faults = {name: data.decode() for name in keys if (data := store.get(keys[name])) is not None}
     if unchecked := [name for name in keys if name not in faults]:
         logger.info("Checking %d Triton kernels on %s; this is done once.", len(unchecked), device)
-    for name, fault, lasting in check_in_child(unchecked, device, timeout):
+    for name, fault, lasting in check_in_child(unchecked, device, timeout, fault_of_named):
         faults[name] = fault
         if lasting:
             try:
@@ -138,7 +139,7 @@ def check_kernels(kernels: Iterable[Kernel], device: torch.device, timeout: floa
             )
 
 
-def _has_triton(device: torch.device) -> bool:
+def has_triton(device: torch.device) -> bool:
     if find_spec("triton") is None:
         return False
     if device.type != "npu":
