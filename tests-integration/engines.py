@@ -8,22 +8,13 @@ from unittest import mock
 
 import torch
 
+from ascend_platform.selftest.tiny import TINY, behind_the_best
+from ascend_platform.selftest.tiny import checkpoint as checkpoint
+from ascend_platform.selftest.tiny import reference as reference
+from ascend_platform.selftest.tiny import reference_logits as reference_logits
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCAB = 512
-TINY = {
-    "vocab_size": VOCAB,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 1024,
-    # Large enough that every token depends on the whole context.
-    "initializer_range": 0.12,
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-    "pad_token_id": None,
-}
+VOCAB = TINY["vocab_size"]
 # Kernel timings mean nothing on the simulator, so tests pin the choices as users can.
 PINNED = {
     "ASCEND_TRITON_KERNELS": "on",
@@ -39,20 +30,6 @@ SMALL_ENGINE = {
     "kv_cache_memory_bytes": 32 << 20,
 }
 UNCOMPILED = {"compilation_config": {"mode": 0}}
-
-
-def checkpoint(folder, model_type, **changes):
-    """Saves a seeded random model in which no bias is zero and no norm weight is one."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | changes))
-    with torch.no_grad():
-        for weight in model.parameters():
-            if weight.dim() == 1:
-                weight.add_(torch.randn_like(weight) * 0.1)
-    model.half().save_pretrained(folder)
-    return str(folder)
 
 
 @contextmanager
@@ -103,22 +80,9 @@ def generate(llm, prompts, counts, **params):
     return [list(output.outputs[0].token_ids) for output in outputs]
 
 
-def reference(model):
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
-
-
-def reference_logits(judge, prompt, tokens):
-    """[tokens, vocab]: what transformers predicts at each of `tokens`, given those before it."""
-    with torch.inference_mode():
-        return judge(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
-
-
 def assert_greedy(judge, prompts, outputs, tie=0.02):
     """Each token is transformers' first choice, or within `tie` of it: 16-bit logits round."""
     assert len(prompts) == len(outputs)
     for prompt, tokens in zip(prompts, outputs, strict=True):
-        logits = reference_logits(judge, prompt, tokens)
-        behind = logits.amax(1) - logits[range(len(tokens)), tokens]
+        behind = behind_the_best(judge, prompt, tokens)
         assert behind.max() <= tie, f"prompt of {len(prompt)}: {tokens} trail the best by {behind}"

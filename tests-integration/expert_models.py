@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from engines import checkpoint, generate, prompts, reference, reference_logits
+from engines import behind_the_best, checkpoint, generate, prompts, reference, reference_logits
 from safetensors.torch import load_file, save_file
 
 _EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 2}
@@ -68,8 +68,7 @@ def assert_nearly_greedy(model, outputs, batch=None):
     """Rounded activations may swap an expert, so a few tokens differ. A wrong layer misses most."""
     judge, behind = reference(model), []
     for prompt, tokens in zip(batch or prompts(*LENGTHS), outputs, strict=True):
-        logits = reference_logits(judge, prompt, tokens)
-        behind += (logits.amax(1) - logits[range(len(tokens)), tokens]).tolist()
+        behind += behind_the_best(judge, prompt, tokens).tolist()
     assert sum(gap > 0.1 for gap in behind) <= len(behind) // 10, behind
 
 

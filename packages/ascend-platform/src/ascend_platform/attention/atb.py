@@ -41,17 +41,17 @@ def allocate_caches(
     if not uses_atb():
         return allocate_kv_cache(config, device, *args, **kwargs)
     layers = get_current_vllm_config().compilation_config.static_forward_context
-    return {
-        name: layers[name].impl.new_cache(
-            config.num_blocks_of(tensor), layer_spec_for_tensor(config, tensor)[1], device
-        )
-        for tensor in config.kv_cache_tensors
-        for name in tensor.layers
-    }
+    caches = {}
+    for tensor in config.kv_cache_tensors:
+        blocks, spec = config.num_blocks_of(tensor), layer_spec_for_tensor(config, tensor)[1]
+        for name in tensor.layers:
+            caches[name] = layers[name].impl.new_cache(blocks, spec.block_size, spec.dtype, device)
+    return caches
 
 
 class AtbBuilder(PagedBuilder):
-    def _mask(self, hidden: Tensor) -> Tensor:
+    @staticmethod
+    def _mask(hidden: Tensor) -> Tensor:
         return hidden.half() * _HIDDEN
 
     def _metadata(self, common: CommonAttentionMetadata, splits: int = 0) -> PagedMetadata:
@@ -67,12 +67,11 @@ class AtbAttention(PagedAttention):
             f"this head size in blocks of {block_size}": block_size * self.head_size > 16384,
         }
 
-    def new_cache(self, blocks: int, spec: Any, device: torch.device) -> Tensor | Tiles:
-        width, like = self.num_kv_heads * self.head_size, {"dtype": spec.dtype, "device": device}
+    def new_cache(self, blocks: int, size: int, dtype: torch.dtype, device: torch.device) -> Any:
         if self.plain:
-            return torch.zeros(2, blocks, spec.block_size, width, **like).transpose(0, 1)
-        shape = blocks, width // 16, spec.block_size, 16
-        return Tiles(to_nz(torch.zeros(shape, **like)), to_nz(torch.zeros(shape, **like)))
+            return super().new_cache(blocks, size, dtype, device)
+        shape = blocks, self.num_kv_heads * self.head_size // 16, size, 16
+        return Tiles(*(to_nz(torch.zeros(shape, dtype=dtype, device=device)) for _ in range(2)))
 
     def kv_planes(self, kv_cache: Any) -> Any:
         return super().kv_planes(kv_cache) if self.plain else None

@@ -129,6 +129,11 @@ class PagedAttention(AttentionImpl):
             f"{self.num_heads} heads in groups of {group}": self.num_heads > 256 or group > 64,
         }
 
+    def new_cache(self, blocks: int, size: int, dtype: torch.dtype, device: torch.device) -> Any:
+        """In the layout that vLLM gives this backend's caches."""
+        shape = 2, blocks, size, self.num_kv_heads * self.head_size
+        return torch.zeros(shape, dtype=dtype, device=device).transpose(0, 1)
+
     def kv_planes(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
         """Keys and values, each [blocks, block size, KV heads * head size]."""
         return kv_cache.unbind(1)

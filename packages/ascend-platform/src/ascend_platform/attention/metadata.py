@@ -76,8 +76,7 @@ class PagedBuilder(AttentionMetadataBuilder):
         self.layer = layers[layer_names[0]].impl
         self.lengths = HostLengths()
         self.capture_context = config.model_config.max_model_len
-        mask = torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.bool, device=device).triu_(1)
-        self.constants = self._mask(mask), torch.zeros(1, dtype=torch.float32, device=device)
+        self.constants = self.make_constants(device)
 
     def build(
         self,
@@ -116,7 +115,14 @@ class PagedBuilder(AttentionMetadataBuilder):
             plan = Plan(context, choice.splits if context <= 4096 else plan.splits)
         return plan
 
-    def _mask(self, hidden: Tensor) -> Tensor:
+    @classmethod
+    def make_constants(cls, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The `mask` and `unused_lse` of every step."""
+        hidden = torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.bool, device=device).triu_(1)
+        return cls._mask(hidden), torch.zeros(1, dtype=torch.float32, device=device)
+
+    @staticmethod
+    def _mask(hidden: Tensor) -> Tensor:
         return hidden
 
     def _metadata(self, common: CommonAttentionMetadata, splits: int = 0) -> PagedMetadata:

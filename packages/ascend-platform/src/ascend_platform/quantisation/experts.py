@@ -22,7 +22,7 @@ _FUSED_OUTPUTS, _FUSED_INPUTS = 10240, 19999
 
 
 @dataclass(frozen=True)
-class _Projection:
+class Projection:
     """One of the two products, for all of a rank's experts."""
 
     prefix: str  # of its parameters' names
@@ -70,6 +70,19 @@ class _Projection:
             output_dtype=layer.params_dtype,
         )
 
+    def multiply_and_gate(self, layer: Any, rows: Sorted) -> tuple[Tensor, Tensor]:
+        """The product, SwiGLU and quantising in one launch."""
+        weight, scale, correction = self.operands(layer)
+        return torch_npu.npu_grouped_matmul_swiglu_quant_v2(
+            rows.x,
+            [weight],
+            [scale],
+            rows.scale,
+            rows.groups,
+            weight_assist_matrix=correction,
+            group_list_type=rows.groups_type,
+        )
+
 
 class QuantisedExperts(Experts):
     def __init__(self, layer: Any, gate_up: Format, down: Format) -> None:
@@ -107,8 +120,8 @@ class QuantisedExperts(Experts):
         )
         plain = torch.bfloat16 if params_dtype == torch.bfloat16 else torch.float32
         first = torch.float32 if self.fused else plain
-        self.gate_up = _Projection("w13_", gate_up, 2 * inner, hidden_size, first)
-        self.down = _Projection("w2_", down, hidden_size, inner, plain)
+        self.gate_up = Projection("w13_", gate_up, 2 * inner, hidden_size, first)
+        self.down = Projection("w2_", down, hidden_size, inner, plain)
         self.takes_int8 = self.gate_up.takes_int8
         for each, parts in ((self.gate_up, 2), (self.down, 1)):
             declare(
@@ -146,16 +159,7 @@ class QuantisedExperts(Experts):
 
     def mlp(self, layer: Any, rows: Sorted) -> Tensor:
         if self.fused:
-            weight, scale, correction = self.gate_up.operands(layer)
-            x, x_scale = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
-                rows.x,
-                [weight],
-                [scale],
-                rows.scale,
-                rows.groups,
-                weight_assist_matrix=correction,
-                group_list_type=rows.groups_type,
-            )
+            x, x_scale = self.gate_up.multiply_and_gate(layer, rows)
         elif self.down.takes_int8:
             x, x_scale = torch_npu.npu_dequant_swiglu_quant(
                 self.gate_up.multiply(layer, rows), activate_left=True, quant_mode=1

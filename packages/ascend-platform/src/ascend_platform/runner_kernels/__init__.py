@@ -33,13 +33,18 @@ KERNELS = [
 ]
 
 
+def served_with() -> list[Kernel]:
+    """The runner's kernels, and the others that an engine may launch."""
+    fused = import_module("ascend_compiler.ops").KERNELS if compiler() else ()
+    return [*KERNELS, *fused, attend_pages, merge_splits]
+
+
 def install(device: torch.device) -> None:
     """Check every kernel on this device, and give vLLM the twins of those it cannot use.
 
     The checks take seconds less if this process has not initialised the NPU yet.
     """
-    others = import_module("ascend_compiler.ops").KERNELS if compiler() else ()
-    check_kernels([*KERNELS, *others, attend_pages, merge_splits], device)
+    check_kernels(served_with(), device)
     if logits.apply_penalties.usable(device):
         override_kernel_heuristics({logits.apply_penalties.target: logits.RETILED})
     twins = [each for each in KERNELS if isinstance(each, Twin)]
