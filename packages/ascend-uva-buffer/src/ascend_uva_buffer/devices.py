@@ -31,6 +31,16 @@ def host_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
+def _handle_of_current_stream(device: torch.device) -> Callable[[], int]:
+    """Several times quicker than making a stream object."""
+    if device.type == "cuda":
+        return partial(torch._C._cuda_getCurrentRawStream, device.index)
+    import torch_npu
+
+    # The other form would wait for torch_npu's queue of launches.
+    return partial(torch_npu._C._npu_getCurrentRawStreamNoWait, device.index)
+
+
 class Timeline:
     """Keeps one buffer's work in order while its caller moves between streams."""
 
@@ -43,20 +53,24 @@ class Timeline:
             default = torch.Stream(device)
             self._current = lambda: default
             self.new_event = torch.cpu.Event
+            self._handle: Callable[[], int] = int
         else:
             default = self._module.default_stream(device)
-            # torch.accelerator.current_stream without its argument checks, which double the time.
-            self._current = partial(torch._C._accelerator_getStream, device.index)
+            self._current = partial(torch.accelerator.current_stream, device.index)
             self.new_event = partial(torch.Event, device)
+            self._handle = _handle_of_current_stream(device)
+        self._settled: int | None = None  # the default stream's handle, while that is `stream`
         self._default_id = default.stream_id
         self.stream = self._current()
         self.follow()
 
     def follow(self) -> None:
         """Move to the current stream, behind everything queued on the previous one."""
+        if self._handle() == self._settled:
+            return
         stream = self._current()
-        # The default stream cannot capture.
-        if stream.stream_id != self._default_id and self._module.is_current_stream_capturing():
+        is_default = stream.stream_id == self._default_id  # which cannot capture
+        if not is_default and self._module.is_current_stream_capturing():
             raise RuntimeError(
                 "A buffer cannot be created or uploaded during graph capture: replays would repeat "
                 "stale data. Read its `.gpu` inside the graph, and upload before each replay."
@@ -64,3 +78,4 @@ class Timeline:
         if stream != self.stream:
             stream.wait_stream(self.stream)
             self.stream = stream
+        self._settled = self._handle() if is_default else None

@@ -1,4 +1,4 @@
-"""Device tensors over pinned host memory. The only module that touches torch_npu or CANN."""
+"""Device tensors over pinned host memory."""
 
 import ctypes
 

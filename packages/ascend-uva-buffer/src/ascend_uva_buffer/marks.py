@@ -13,6 +13,7 @@ Plan = slice | tuple[np.ndarray, int]
 class Marks:
     def __init__(self, itemsize: int) -> None:
         self._itemsize = itemsize
+        self._reach = self._worth(1) / itemsize  # elements of a plain copy that one cell pays for
         self.clear()
 
     def clear(self) -> None:
@@ -42,11 +43,13 @@ class Marks:
         if not runs and len(batches) == 1 and batches[0][1] == 1:
             cells = batches[0][0]
             # Two cells far enough apart rule out a plain copy, with no pass over the others.
-            dense = self._dense(0, abs(cells.item(0) - cells.item(-1)), len(cells), 1)
-            if dense:
-                cells.sort()
-                dense = self._dense(cells.item(0), cells.item(-1) + 1, len(cells), 1)
-            return dense or (cells, itemsize)
+            if abs(cells.item(0) - cells.item(-1)) > len(cells) * self._reach:
+                return cells, itemsize
+            cells.sort()
+            return self._dense(cells.item(0), cells.item(-1) + 1, len(cells), 1) or (
+                cells,
+                itemsize,
+            )
 
         starts, stops = self._merged()
         # The largest block that fits the runs exactly, unless rounding them outwards is cheaper.
@@ -64,11 +67,14 @@ class Marks:
         )
 
     def _dense(self, start: int, stop: int, count: int, block: int) -> slice | None:
-        """A scatter gathers on the host and launches a kernel, so it has to save half the bytes."""
         itemsize = self._itemsize
-        if (stop - start) * itemsize > 2 * count * (INDEX_BYTES + block * itemsize):
+        if (stop - start) * itemsize > count * self._worth(block):
             return None
         return slice(start * itemsize, stop * itemsize)
+
+    def _worth(self, block: int) -> int:
+        """A scatter gathers on the host and launches a kernel, so it has to save half the bytes."""
+        return 2 * (INDEX_BYTES + block * self._itemsize)
 
     def _merged(self) -> tuple[np.ndarray, np.ndarray]:
         """The starts and stops of sorted runs that do not touch."""

@@ -21,7 +21,14 @@ class Packet:
     indices: torch.Tensor  # [count], in `landing`
     values: torch.Tensor  # [count, words], in `landing`
     gpu_blocks: torch.Tensor  # [blocks, words], the table
-    host_blocks: np.ndarray  # [blocks, block bytes], the table
+    host_blocks: np.ndarray  # the same on the host
+
+    def parts_of(self, snapshot: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Like `indices` and `values`, in the bytes that will be sent."""
+        indices = snapshot[: len(self.indices) * INDEX_BYTES].view(np.int64)
+        return indices, snapshot[self.split :].view(self.host_blocks.dtype).reshape(
+            self.values.shape
+        )
 
 
 class Scatter:
@@ -33,16 +40,20 @@ class Scatter:
 
     def send(self, indices: np.ndarray, block_bytes: int) -> None:
         """Indices may repeat: each copy of a block carries the host's present bytes."""
-        count = len(indices)
+        count, staging = len(indices), self._memory.staging
         packet = self._packets.get((count, block_bytes)) or self._new_packet(count, block_bytes)
-        slot = self._memory.staging.select(packet.nbytes)
-        slot.words[:count] = indices
-        values = np.ndarray((count, block_bytes), np.uint8, slot.array, packet.split)
+        slot = staging.ready
+        if slot is None or slot.nbytes != packet.nbytes:
+            slot = staging.select(packet.nbytes)
+        if slot.parts is None or slot.parts[0] is not packet:
+            slot.parts = packet, *packet.parts_of(slot.array)
+        _, places, values = slot.parts
+        places[...] = indices
         # Under the default mode, NumPy would gather into a temporary first.
         packet.host_blocks.take(indices, 0, values, "clip")
         packet.landing.copy_(slot.tensor, True)
         packet.gpu_blocks.index_copy_(0, packet.indices, packet.values)
-        self._memory.staging.advance()
+        staging.advance()
 
     @torch.inference_mode(False)
     def _new_packet(self, count: int, block_bytes: int) -> Packet:
@@ -70,6 +81,6 @@ class Scatter:
             landing[:index_bytes].view(torch.int64),
             landing[split:].view(word).view(shape),
             memory.gpu[:usable].view(word).view(shape),
-            memory.array[:usable].reshape(-1, block_bytes),
+            memory.array[:usable].view(f"i{word.itemsize}").reshape(shape),
         )
         return packet

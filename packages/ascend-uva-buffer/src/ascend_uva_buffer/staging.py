@@ -2,8 +2,8 @@
 
 from collections import deque
 from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 
 from ascend_uva_buffer.devices import Timeline, host_bytes
@@ -24,13 +24,13 @@ class Slot:
     def __init__(self, memory: torch.Tensor) -> None:
         self._memory = memory
         self._array = memory.numpy()
-        self.words = self._array.view(np.int64)
         self.resize(len(memory))
 
     def resize(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.tensor = self._memory[:nbytes]
         self.array = self._array[:nbytes]
+        self.parts: Any = None  # for a user's own views of `array`
 
 
 class Bank:

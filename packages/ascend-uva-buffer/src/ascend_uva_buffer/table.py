@@ -39,7 +39,8 @@ class UvaTable:
         self.shape = layout.shape
         self.gpu = layout.tensor(memory.gpu)
         self.np = layout.array(numpy.asarray(memory.array.data.toreadonly()))
-        self._writer = Writer(layout.array(memory.array))
+        self._write = Writer(layout.array(memory.array)).write
+        self._np_dtype, self._tracked = layout.np_dtype, not self.mode.zero_copy
         self._marks = Marks(dtype.itemsize)
         self._span = lru_cache(256)(memory.span)
         self._scatter = Scatter(memory)
@@ -55,13 +56,13 @@ class UvaTable:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         memory = self._memory
-        if type(value) is not numpy.ndarray or value.dtype is not self._layout.np_dtype:
+        if type(value) is not numpy.ndarray or value.dtype is not self._np_dtype:
             value = self._convert(value)
         with memory.lock:
             if memory.lent:
                 memory.reclaim()
-            starts, length = self._writer.write(key, value)
-            if length > 0 and not self.mode.zero_copy:
+            starts, length = self._write(key, value)
+            if length > 0 and self._tracked:
                 self._marks.add(starts, length)
 
     def uva(self, n: int | None = None) -> torch.Tensor:
