@@ -133,6 +133,19 @@ def sparse(case: Case, device: torch.device) -> Step:
     return step
 
 
+def timed(step: Step, writes: Iterator[Any], synchronize: Wait, seconds: float) -> list[float]:
+    times, deadline = [], time.perf_counter() + seconds
+    for key, values in writes:
+        start = time.perf_counter()
+        step(key, values)
+        synchronize()
+        end = time.perf_counter()
+        times.append(end - start)
+        if end > deadline:
+            break
+    return times
+
+
 def race(steps: list[Step], case: Case, synchronize: Wait, seconds: float) -> list[float]:
     blank = np.broadcast_to(0, case.shape)
     rng = np.random.default_rng(1)
@@ -143,17 +156,9 @@ def race(steps: list[Step], case: Case, synchronize: Wait, seconds: float) -> li
         for step, stream, times in zip(steps, streams, samples, strict=True):
             if len(times) >= 3 and sum(times) > seconds * turn / ROUNDS:
                 continue  # A slow contender sits out until the others have had as much time.
-            step(*writes[0])  # The previous contender has emptied the caches.
-            synchronize()
-            deadline = time.perf_counter() + seconds / ROUNDS
-            for key, values in stream:
-                start = time.perf_counter()
-                step(key, values)
-                synchronize()
-                end = time.perf_counter()
-                times.append(end - start)
-                if end > deadline:
-                    break
+            # The previous contender has emptied the caches, so the first half is not counted.
+            timed(step, stream, synchronize, seconds / ROUNDS)
+            times += timed(step, stream, synchronize, seconds / ROUNDS)
 
     for step in steps:
         for key, values in writes[:3]:
