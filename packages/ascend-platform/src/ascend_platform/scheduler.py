@@ -12,7 +12,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
 
 class SteadyScheduler(AsyncScheduler):
@@ -48,12 +48,7 @@ class SteadyScheduler(AsyncScheduler):
 
     def _schedule_decodes(self) -> SchedulerOutput | None:
         """One token for each running request, or None if anything else could happen."""
-        running, waiting = self.get_request_counts()
-        if (
-            self._pause_state != PauseState.UNPAUSED
-            or running > self.max_num_scheduled_tokens
-            or (waiting and running < self.max_num_active_reqs)
-        ):
+        if self._may_change(width=1):
             return None
         batch, block_size, max_len = [], self.block_size, self.max_model_len
         for request in self.running:
@@ -67,30 +62,46 @@ class SteadyScheduler(AsyncScheduler):
             # Otherwise the steps in flight already end it.
             if length < request.num_prompt_tokens + request.max_tokens and length < max_len:
                 batch.append(request)
-        computed = [request.num_computed_tokens for request in batch]
-        growing = [place for place, tokens in enumerate(computed) if tokens % block_size == 0]
-        manager = self.kv_cache_manager
-        if not batch or len(growing) > manager.block_pool.get_num_free_blocks():
+        growing = [i for i, r in enumerate(batch) if r.num_computed_tokens % block_size == 0]
+        if (step := self._step_of(batch, growing, width=1)) is None:
             return None
-
-        self.current_step += 1
-        manager.new_step_starts()
-        new_blocks = [None] * len(batch)
-        for place in growing:
-            blocks = manager.allocate_slots(batch[place], 1)
-            new_blocks[place] = blocks.get_block_ids(allow_none=True)
-        req_ids = [request.request_id for request in batch]
-        generated = [r.num_computed_tokens + 1 - r.num_prompt_tokens for r in batch]
         for request in batch:
             request.num_computed_tokens += 1
             request.num_in_flight_tokens += 1
             request.num_output_placeholders += 1
             request.num_output_placeholder_steps += 1
-        step = SchedulerOutput(
+        self.finished_req_ids: set[str] = set()
+        self.reset_preempted_req_ids: set[str] = set()
+        return step
+
+    def _may_change(self, width: int) -> bool:
+        """Whether a step could be anything but `width` tokens for each running request."""
+        running, waiting = self.get_request_counts()
+        return (
+            self._pause_state != PauseState.UNPAUSED
+            or running * width > self.max_num_scheduled_tokens
+            or (waiting and running < self.max_num_active_reqs)
+        )
+
+    def _step_of(self, batch: list[Request], growing: list[int], width: int) -> Any:
+        """`growing` has the places of requests that may need a block. None if blocks are short."""
+        manager, ahead = self.kv_cache_manager, self.num_lookahead_tokens
+        if not batch or len(growing) > manager.block_pool.get_num_free_blocks():
+            return None
+        self.current_step += 1
+        manager.new_step_starts()
+        new_blocks = [None] * len(batch)
+        for place in growing:
+            blocks = manager.allocate_slots(batch[place], width, num_lookahead_tokens=ahead)
+            new_blocks[place] = blocks.get_block_ids(allow_none=True)
+        req_ids = [request.request_id for request in batch]
+        computed = [request.num_computed_tokens for request in batch]
+        generated = [r.num_computed_tokens + 1 - r.num_prompt_tokens for r in batch]
+        return SchedulerOutput(
             scheduled_new_reqs=[],
             scheduled_cached_reqs=CachedRequestData(req_ids, [], new_blocks, computed, generated),
-            num_scheduled_tokens=dict.fromkeys(req_ids, 1),
-            total_num_scheduled_tokens=len(batch),
+            num_scheduled_tokens=dict.fromkeys(req_ids, width),
+            total_num_scheduled_tokens=len(batch) * width,
             scheduled_spec_decode_tokens={},
             scheduled_encoder_inputs={},
             finished_req_ids=self.finished_req_ids,
@@ -98,9 +109,6 @@ class SteadyScheduler(AsyncScheduler):
             free_encoder_mm_hashes=[],
             new_block_ids_to_zero=self._get_new_block_ids_to_zero() if growing else None,
         )
-        self.finished_req_ids: set[str] = set()
-        self.reset_preempted_req_ids: set[str] = set()
-        return step
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput

@@ -5,8 +5,7 @@ from copy import copy
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -23,11 +22,9 @@ class DraftScheduler(SteadyScheduler):
         self._unreported: list[int] = []  # accepted drafts, of the requests that took a short cut
 
     def _schedule_decodes(self) -> SchedulerOutput | None:
-        width, (running, waiting) = self.width, self.get_request_counts()
+        width = self.width
         if (
-            self._pause_state != PauseState.UNPAUSED
-            or running * width > self.max_num_scheduled_tokens
-            or (waiting and running < self.max_num_active_reqs)
+            self._may_change(width)
             or 0 < self.scheduler_config.long_prefill_token_threshold < width
         ):
             return None
@@ -52,34 +49,12 @@ class DraftScheduler(SteadyScheduler):
             if end > len(held[request.request_id]) * block_size or length % block_size <= width:
                 growing.append(len(batch))
             batch.append(request)
-        if not batch or len(growing) > manager.block_pool.get_num_free_blocks():
+        if (step := self._step_of(batch, growing, width)) is None:
             return None
-
-        self.current_step += 1
-        manager.new_step_starts()
-        new_blocks = [None] * len(batch)
-        for place in growing:
-            ahead = self.num_lookahead_tokens
-            blocks = manager.allocate_slots(batch[place], width, num_lookahead_tokens=ahead)
-            new_blocks[place] = blocks.get_block_ids(allow_none=True)
-        req_ids = [request.request_id for request in batch]
-        counts = [request.num_computed_tokens for request in batch]
-        generated = [r.num_computed_tokens + 1 - r.num_prompt_tokens for r in batch]
         unused = (self._drafts_unused(r, r.num_computed_tokens, width) for r in batch)
-        step = SchedulerOutput(
-            scheduled_new_reqs=[],
-            scheduled_cached_reqs=CachedRequestData(req_ids, [], new_blocks, counts, generated),
-            num_scheduled_tokens=dict.fromkeys(req_ids, width),
-            total_num_scheduled_tokens=len(batch) * width,
-            scheduled_spec_decode_tokens={r.request_id: r.spec_token_ids for r in batch},
-            scheduled_encoder_inputs={},
-            finished_req_ids=self.finished_req_ids,
-            preempted_req_ids=self.reset_preempted_req_ids,
-            free_encoder_mm_hashes=[],
-            new_block_ids_to_zero=self._get_new_block_ids_to_zero() if growing else None,
-            num_spec_tokens_to_schedule=width - 1,
-            skip_drafts=self.can_skip_drafts and all(unused),
-        )
+        step.scheduled_spec_decode_tokens = {r.request_id: r.spec_token_ids for r in batch}
+        step.num_spec_tokens_to_schedule = width - 1
+        step.skip_drafts = self.can_skip_drafts and all(unused)
         self._update_after_schedule(step)
         return step
 
