@@ -30,7 +30,7 @@ def planes_of(model: nn.Module) -> dict[str, Tensor]:
         if isinstance(layer, LatentAttention):
             planes, heads = layer.planes(), 1
         elif isinstance(layer, Attention):
-            planes, heads = layer.impl.kv_planes(layer.kv_cache), layer.num_kv_heads
+            planes, heads = layer.kv_cache.unbind(1), layer.num_kv_heads
         else:
             continue
         for index, plane in enumerate(planes):

@@ -1,5 +1,7 @@
 """Paged attention on torch_npu's fused operator, or on our kernel where that is faster."""
 
+import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +19,7 @@ from ascend_platform.attention import block_sizes, refuse_options
 from ascend_platform.attention.fused import attend
 from ascend_platform.attention.metadata import PagedBuilder, PagedMetadata
 from ascend_platform.attention.plain import PlainAttention
+from ascend_platform.graphs import borrowed
 
 logger = init_logger(__name__)
 
@@ -91,6 +94,7 @@ class PagedAttention(AttentionImpl):
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, float(scale), kv_cache_dtype
         self._can_scatter = current_chip().has("npu_scatter_pa_kv_cache")
+        self._planes_of: Callable[[], Tensor | None] = lambda: None
         self._constants = {
             "num_query_heads": num_heads,
             "num_key_value_heads": self.num_kv_heads,
@@ -136,7 +140,10 @@ class PagedAttention(AttentionImpl):
 
     def kv_planes(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
         """Keys and values, each [blocks, block size, KV heads * head size]."""
-        return kv_cache.unbind(1)
+        # Kept, as making views costs microseconds in each layer. They keep no cache alive.
+        if self._planes_of() is not kv_cache:
+            self._planes_of, self._planes = weakref.ref(kv_cache), borrowed(kv_cache.unbind(1))
+        return self._planes
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -182,10 +189,10 @@ class PagedAttention(AttentionImpl):
                 query, *paged, scale=self.scale, window=self.window, splits=step.splits, out=output
             )
 
-        live = output
-        if step.query_ends[-1] < len(query):
-            step.cover(len(query), keys.shape[1])
-        if (tokens := step.query_ends[-1]) < len(query):
+        live, rows, block_size = output, query.shape[0], keys.shape[1]
+        if step.query_ends[-1] < rows:
+            step.cover(rows, block_size)
+        if (tokens := step.query_ends[-1]) < rows:
             # Rows left as they were could hold NaN, which quantising would spread to real rows.
             output[tokens:].zero_()
             query, live = query[:tokens], output[:tokens]
@@ -196,7 +203,7 @@ class PagedAttention(AttentionImpl):
             "atten_mask": step.mask,
             "actual_seq_qlen": step.ends_argument,
             "block_table": step.block_table,
-            "block_size": keys.shape[1],
+            "block_size": block_size,
             **self._constants,
         }
         attend(arguments, step.lengths, [live, step.unused_lse])

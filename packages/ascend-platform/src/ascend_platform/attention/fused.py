@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ascend_platform.graphs import HostLengths, capturing
 
-_OPERATOR = torch.ops.npu.npu_fused_infer_attention_score_v2.out
+_OPERATOR = torch.ops.npu.npu_fused_infer_attention_score_v2.out._op  # without its Python wrapper
 
 
 def attend(arguments: dict[str, Any], lengths: HostLengths, out: list[Tensor]) -> None:
