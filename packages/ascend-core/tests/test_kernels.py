@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from ascend_core import check_kernels, kernels
+from ascend_core import check_kernels, kernels, language
 
 # Each kernel doubles its input; `jit` is replaced by a launch that behaves as the name says.
 SOURCE = """
@@ -100,3 +100,39 @@ def test_the_setting_pins_the_answer(planted, npu, monkeypatch):
     monkeypatch.setenv("ASCEND_TRITON_KERNELS", "yes")
     with pytest.raises(ValueError, match="check, on or off"):
         planted.hangs.usable(npu)
+
+
+HELPERS = {
+    "inner_helper": "@helper\ndef inner(x):\n    return x + 1\n",
+    "outer_helper": "from inner_helper import inner\n@helper\ndef outer(x):\n    return inner(x)\n",
+    "helped": "from outer_helper import outer\n"
+    "@kernel(lambda grid, x: None, list)\ndef helped(x):\n    tl.store(x, outer(tl.load(x)))\n",
+}
+
+
+@pytest.fixture
+def helpers(tmp_path, monkeypatch):
+    imports = "from ascend_core import kernel\nfrom ascend_core.language import helper, tl\n"
+    for name, text in HELPERS.items():
+        (tmp_path / f"{name}.py").write_text(imports + text)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path
+    for name in HELPERS:
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("edited", HELPERS)
+def test_an_edit_to_a_helper_needs_a_new_verdict(helpers, edited):
+    pytest.importorskip("triton")
+    helped, cpu = importlib.import_module("helped").helped, torch.device("cpu")
+    before = helped.key(cpu)
+    assert helped.key(cpu) == before
+    with (helpers / f"{edited}.py").open("a") as file:
+        file.write("EDITED = True\n")
+    assert helped.key(cpu) != before
+
+
+def test_kernels_and_helpers_import_without_triton(helpers, monkeypatch):
+    monkeypatch.setattr(language, "tl", None)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert importlib.import_module("helped").outer(1) == 2

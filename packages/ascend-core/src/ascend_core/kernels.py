@@ -84,9 +84,21 @@ class Kernel:
 
     def key(self, device: torch.device) -> str:
         # Whole files, so that an edit to a helper or a sample is a new kernel too.
-        files = {inspect.getfile(inspect.unwrap(part)) for part in (self.source, self.reference)}
+        parts = (*_with_helpers(self.source), self.reference)
+        files = {inspect.getfile(inspect.unwrap(part)) for part in parts}
         code = [Path(file).read_text(encoding="utf-8") for file in sorted(files)]
         return f"{self.source.__name__}-{digest([self.name, code, fingerprint(device)])}"
+
+
+def _with_helpers(source: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """The function, and the jit functions that it calls, directly or through one another."""
+    found = [source]
+    for function in found:
+        for name in function.__code__.co_names:
+            called = getattr(function.__globals__.get(name), "fn", None)
+            if inspect.isfunction(called) and called not in found:
+                found.append(called)
+    return found
 
 
 def kernel(

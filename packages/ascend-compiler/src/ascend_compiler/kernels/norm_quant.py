@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ascend_compiler.kernels.int8 import quantized, rounded, scaled
 from ascend_compiler.kernels.launching import contiguous, dense_rows, grid, padded
 from ascend_core import Launch, kernel
 from ascend_core.language import tl
@@ -45,12 +46,6 @@ def outputs(x: Tensor, residual: Tensor | None, scale: Tensor | None) -> list[Te
         x.new_empty(x.shape[:-1], dtype=torch.float32) if scale is None else None,
         None if residual is None else x.new_empty(x.shape),
     ]
-
-
-def quantized(y: Tensor, scale: Tensor, offset: Tensor | None, divide: bool) -> Tensor:
-    """The reference for int8 quantising."""
-    y = y.float() / scale.float() if divide else y.float() * scale.float()
-    return (y if offset is None else y + offset.float()).round().clamp(-128, 127).to(torch.int8)
 
 
 def _launch(
@@ -130,11 +125,5 @@ def norm_quant_kernel(
             tl.store(scale_out + row, step)
             y *= 1 / tl.maximum(step, 1e-30)
         else:
-            factor = tl.load(scale + column, live, 1) if PER_COLUMN else tl.load(scale)
-            y = y / factor.to(tl.float32) if DIVIDE else y * factor.to(tl.float32)
-            if offset is not None:
-                shift = tl.load(offset + column, live, 0) if PER_COLUMN else tl.load(offset)
-                y += shift.to(tl.float32)
-        # Adding 1.5 * 2**23 leaves no bits for the fraction, so it rounds half to even.
-        y = tl.minimum(tl.maximum(y, -128.0), 127.0) + 12582912.0 - 12582912.0
-        tl.store(out + row * WIDTH + column, y, live)
+            y = scaled(y, scale, offset, column, live, DIVIDE, PER_COLUMN)
+        tl.store(out + row * WIDTH + column, rounded(y), live)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ascend_compiler.kernels.int8 import quantized, rounded, scaled
 from ascend_compiler.kernels.launching import TILE, contiguous, dense_rows, grid, padded
-from ascend_compiler.kernels.norm_quant import quantized
 from ascend_core import Launch, kernel
 from ascend_core.language import tl
 
@@ -73,11 +73,5 @@ def swiglu_kernel(
         x = tl.load(gate + row * gate_stride + column, live, 0).to(tl.float32)
         y = x * tl.sigmoid(x) * tl.load(up + row * up_stride + column, live, 0).to(tl.float32)
         if scale is not None:
-            factor = tl.load(scale + column, live, 1) if PER_COLUMN else tl.load(scale)
-            y = y / factor.to(tl.float32) if DIVIDE else y * factor.to(tl.float32)
-            if offset is not None:
-                shift = tl.load(offset + column, live, 0) if PER_COLUMN else tl.load(offset)
-                y += shift.to(tl.float32)
-            # Adding 1.5 * 2**23 leaves no bits for the fraction, so it rounds half to even.
-            y = tl.minimum(tl.maximum(y, -128.0), 127.0) + 12582912.0 - 12582912.0
+            y = rounded(scaled(y, scale, offset, column, live, DIVIDE, PER_COLUMN))
         tl.store(out + row * width + column, y, live)
