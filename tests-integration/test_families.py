@@ -81,6 +81,21 @@ def assert_logprobs(llm, judge, prompt):
         torch.testing.assert_close(actual, row[list(top)], atol=0.03, rtol=0)
 
 
+@pytest.mark.parametrize("shared", [True, False], ids=["shared-memory", "own-memory"])
+def test_no_layers_cache_is_larger_than_attention_can_address(npu, tmp_path, monkeypatch, shared):
+    from ascend_platform import cache_limit
+
+    monkeypatch.setattr(cache_limit, "_MAX_PLANE_ELEMENTS", limit := 1 << 18)
+    model = checkpoint(tmp_path, "qwen2", use_sliding_window=True, **MIXED)
+    options = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3, "enforce_eager": True}
+    with engine(model, disable_hybrid_kv_cache_manager=not shared, **options) as llm:
+        runner = runner_of(llm)
+        assert [cache[:, 0].numel() for cache in runner.kv_caches] == [limit, limit]
+        monkeypatch.setattr(cache_limit, "_MAX_PLANE_ELEMENTS", limit - 1)
+        with pytest.raises(ValueError, match=r"32 blocks.* 31, .*--kv-cache-memory-bytes"):
+            llm.collective_rpc("initialize_from_config", args=([runner.kv_cache_config],))
+
+
 @pytest.mark.parametrize(
     ("options", "plain"),
     [

@@ -92,7 +92,7 @@ def ends_with(message):
 def every_rank_is_out_of_memory(model, folder):
     with (
         ends_with("out of memory while allocating the KV cache. Lower --kv-cache-memory-bytes"),
-        engine(model, kv_cache_memory_bytes=1 << 38, **EAGER_PAIR),
+        engine(model, kv_cache_memory_bytes=1 << 33, **EAGER_PAIR),
     ):
         pass
 

@@ -13,11 +13,13 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.mem_utils import MemorySnapshot, format_gib
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.utils import request_memory
 
 from ascend_platform import failures, reloading, runner_kernels
 from ascend_platform.affinity import near_npu
+from ascend_platform.cache_limit import addressable_bytes, refuse_unaddressable
 from ascend_platform.platform import require_npu
 from ascend_platform.quantisation import shards
 from ascend_platform.runner import AscendRunner
@@ -26,8 +28,6 @@ from ascend_platform.speculation.runner import SpeculativeRunner
 from ascend_uva_buffer import default_mode
 
 logger = init_logger(__name__)
-
-_MAX_PLANE_ELEMENTS = 2**31 - 1  # the attention operator indexes a cache tensor with int32
 
 
 class AscendWorker(Worker):
@@ -103,10 +103,13 @@ class AscendWorker(Worker):
             self.available_kv_cache_memory_bytes -= graphs
             available -= graphs
             logger.info("Keeping %s GiB for graphs.", format_gib(graphs))
-        specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
-        # Our specs count planes as heads: K and V, or MLA's one.
-        addressable = sum(_MAX_PLANE_ELEMENTS * s.num_heads * s.dtype.itemsize for s in specs)
-        return min(available, addressable) if specs else available
+        if layers := self.model_runner.get_kv_cache_layer_configs():
+            available = min(available, addressable_bytes(self.vllm_config, layers))
+        return available
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        refuse_unaddressable(kv_cache_config)
+        super().initialize_from_config(kv_cache_config)
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
