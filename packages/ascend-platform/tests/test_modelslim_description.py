@@ -118,6 +118,11 @@ def test_a_file_that_is_no_description(tmp_path, parts, data):
         configured(tmp_path, parts[0], data, quantization="ascend")
 
 
+def test_online_rotations_are_refused(tmp_path, parts):
+    with pytest.raises(ValueError, match=f"{FILE} asks for online rotations"):
+        configured(tmp_path, parts[0], parts[1] | {"metadata": {"quarot": {"heads": True}}})
+
+
 def test_layers_that_it_lacks_or_splits(tmp_path):
     from vllm.model_executor.layers.linear import LinearBase
 
@@ -169,6 +174,7 @@ def test_a_million_keys_are_read_once_and_travel_small(tmp_path):
 
 
 FP8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
+INT8 = {"num_bits": 8, "type": "int", "strategy": "tensor", "symmetric": True}
 FP8_GROUP = {"targets": ["Linear"], "weights": FP8}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
 
@@ -186,6 +192,13 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False,
         (GPTQ | {"group_size": 16}, "multiple of 32"),
         (GPTQ | {"checkpoint_format": "marlin"}, "not 'marlin'"),
         (GPTQ | {"quant_method": "awq", "zero_point": True, "version": "gemv"}, "not 'gemv'"),
+        (GPTQ | {"lm_head": True}, "LM head only in float"),
+        (GPTQ | {"quant_method": "awq", "zero_point": True, "lm_head": True}, "only in float"),
+        (
+            {"quant_method": "compressed-tensors", "config_groups": {}, "kv_cache_scheme": INT8}
+            | {"format": "int-quantized"},
+            "quantised KV cache",
+        ),
     ],
 )
 def test_other_formats_are_refused_before_loading(tmp_path, config, message):

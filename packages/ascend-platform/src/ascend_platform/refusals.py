@@ -29,10 +29,13 @@ def refuse_unsupported(config: VllmConfig) -> None:
         )
     # vLLM does not know of such layers in a model that it takes from transformers.
     recurrent = _RECURRENT & layer_types
+    layers = [model.model_arch_config[n] for n in range(model.get_total_num_hidden_layers())]
+    cache_widths = {layer.total_num_kv_heads * layer.head_size for layer in layers}
     kinds = {
         "Mamba or linear-attention layers": model.is_hybrid or model.is_attention_free or recurrent,
         "an encoder and a decoder with cross-attention": model.is_encoder_decoder,
         "a diffusion decoder": config.diffusion_config,
+        "layers whose keys differ in size": len(cache_widths) > 1,
     }
     for kind, has in kinds.items():
         if has:
@@ -57,7 +60,6 @@ def _options(config: VllmConfig) -> Iterator[tuple[str, object]]:
     yield "--decode-context-parallel-size", parallel.decode_context_parallel_size > 1
     yield "--prefill-context-parallel-size", parallel.prefill_context_parallel_size > 1
     yield "--enable-dbo and --ubatch-size", parallel.use_ubatching
-    yield "--enable-elastic-ep", parallel.enable_elastic_ep
     yield "--enable-batch-sharded-sampling", parallel.enable_batch_sharded_sampling
     if transfer := config.kv_transfer_config:
         yield f"--kv-transfer-config with {transfer.kv_connector}", transfer.kv_connector
@@ -65,11 +67,14 @@ def _options(config: VllmConfig) -> Iterator[tuple[str, object]]:
     yield "--kv-offloading-size", cache.kv_offloading_size
     yield "--kv-sharing-fast-prefill", cache.kv_sharing_fast_prefill
     yield "--prefix-match-unit on this chip", cache.prefix_match_unit and uses_atb()
-    for flag, dtype in (
-        ("--kv-cache-dtype", cache.cache_dtype),
-        ("--sliding-window-cache-dtype", cache.sliding_window_cache_dtype),
+    dtype = cache.cache_dtype
+    yield f"--kv-cache-dtype {dtype}", dtype not in ("auto", "float16", "bfloat16")
+    for flag, backend, default in (
+        ("--moe-backend", config.kernel_config.moe_backend, "auto"),
+        ("--linear-backend", config.kernel_config.linear_backend, "auto"),
+        ("--all2all-backend", parallel.all2all_backend, "allgather_reducescatter"),
     ):
-        yield f"{flag} {dtype}", dtype not in (None, "auto", "float16", "bfloat16")
+        yield f"{flag} {backend}", backend != default
     yield "--cpu-offload-gb", offload.uva.cpu_offload_gb
     yield "--offload-group-size", offload.prefetch.offload_group_size
     yield "--enable-return-routed-experts", config.aux_output_config.enabled
@@ -77,8 +82,8 @@ def _options(config: VllmConfig) -> Iterator[tuple[str, object]]:
     yield "--profiler-config (use CANN's msprof)", config.profiler_config.profiler
     yield "VLLM_BATCH_INVARIANT", envs.VLLM_BATCH_INVARIANT
     yield "VLLM_COMPUTE_NANS_IN_LOGITS", envs.VLLM_COMPUTE_NANS_IN_LOGITS
-    yield "VLLM_LORA_ENABLE_DUAL_STREAM", envs.VLLM_LORA_ENABLE_DUAL_STREAM
     yield "--weight-transfer-config (use reload_weights)", config.weight_transfer_config
+    yield "--model-share-config", config.model_share_config
     yield "--enable-fault-tolerance", parallel.enable_fault_tolerance
     stock = (CompilationMode.STOCK_TORCH_COMPILE, CompilationMode.DYNAMO_TRACE_ONCE)
     yield "modes 1 and 2 in --compilation-config", compilation.mode in stock

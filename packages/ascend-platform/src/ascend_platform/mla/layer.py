@@ -91,12 +91,8 @@ class AscendMLA(MultiHeadLatentAttentionWrapper):
             raise ValueError(
                 f"This chip ({chip.name}) has no operator for MLA; use an A2 or later."
             )
-        if config.cache_config.cache_dtype not in ("auto", str(config.model_config.dtype)[6:]):
-            raise ValueError("MLA caches in the model's own type; leave --kv-cache-dtype out.")
         if config.model_config.dtype == torch.float32:
             raise ValueError("MLA on Ascend needs --dtype bfloat16 or float16.")
-        if config.lora_config:
-            raise ValueError("Ascend cannot apply LoRA to a model with MLA; merge the adapter.")
         unsupported = {
             "sparse attention (DeepSeek V3.2's indexer)": modules.is_sparse,
             "an output gate": modules.g_proj is not None,

@@ -141,7 +141,5 @@ def refuse_unsupported(layer: Any) -> None:
         raise ValueError(
             "Ascend cannot apply LoRA to experts; list other layers in --lora-target-modules."
         )
-    if moe.moe_parallel_config.enable_eplb:
-        raise ValueError("Ascend cannot move experts between ranks; leave --enable-eplb out.")
     if moe.ep_size > 1 and layer.expert_placement_strategy != "linear":
         raise ValueError("Ascend places experts in order; leave --expert-placement-strategy out.")
