@@ -107,17 +107,22 @@ def test_images(npu, tmp_path, kind):
 
     model, processor = vision_checkpoint(tmp_path, kind)
     asked = [(f"compare {IMAGE} with {IMAGE} please", pictures()), ("no picture", None)]
+    # Alone, this leaves a last step of one token of the picture, which no decode graph can read.
+    picture = pictures()[1:]
+    ending = IMAGE.removesuffix("<|vision_end|>")
+    filler = 33 - len(processor(text=ending, images=picture).input_ids[0])
+    asked.append(("<|vision_end|>" * filler + ending, picture))
     options = {"skip_tokenizer_init": False, "max_num_seqs": 2, "max_num_batched_tokens": 32}
     options |= {"limit_mm_per_prompt": {"image": 2, "video": 0}}
     with engine(model, **options | ({} if kind == "qwen3_vl" else UNCOMPILED)) as llm:
-        results = llm.generate(
-            [
-                {"prompt": text} | ({"multi_modal_data": {"image": images}} if images else {})
-                for text, images in asked
-            ],
-            SamplingParams(temperature=0, max_tokens=5, logprobs=5, ignore_eos=True),
-            use_tqdm=False,
-        )
+        given = [
+            {"prompt": text} | ({"multi_modal_data": {"image": images}} if images else {})
+            for text, images in asked
+        ]
+        params = SamplingParams(temperature=0, max_tokens=5, logprobs=5, ignore_eos=True)
+        results = llm.generate(given[:2], params, use_tqdm=False)
+        results += llm.generate(given[2], params, use_tqdm=False)
+    assert len(results[2].prompt_token_ids) == options["max_num_batched_tokens"] + 1
     judge = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
     for (text, images), result in zip(asked, results, strict=True):
         [output] = result.outputs
