@@ -76,10 +76,11 @@ def run_example(package: Package, programs: Path) -> str:
     folder = programs.parent.parent
     example = _example(package)
     (folder / "example.py").write_text(example, "utf-8")
-    if stand_in.NAME in example:
-        stand_in.save(folder)
     simulator = [path for path in [programs / "ascend-sim"] if path.exists()]
-    return run([*simulator, programs / "python", "example.py"], folder, user_variables(folder))
+    python, env = [*simulator, programs / "python"], user_variables(folder)
+    if stand_in.NAME in example:
+        run([*python, stand_in.__file__], folder, env)
+    return run([*python, "example.py"], folder, env)
 
 
 def user_variables(folder: Path) -> dict[str, str]:

@@ -1,4 +1,8 @@
-"""A tiny checkpoint in place of one that an example names and that is too large to rehearse."""
+"""A tiny checkpoint in place of one that an example names and that is too large to rehearse.
+
+It runs as a script beside the example, because torch cannot be imported beside torch_npu without
+CANN or the simulator.
+"""
 
 import string
 from pathlib import Path
@@ -31,3 +35,7 @@ def save(folder: Path) -> None:
     # Examples sample as the checkpoint says, and only greedy tokens can be judged.
     model.generation_config.update(do_sample=True, top_k=1)
     model.save_pretrained(folder / NAME)
+
+
+if __name__ == "__main__":
+    save(Path.cwd())
