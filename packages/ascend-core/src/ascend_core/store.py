@@ -51,11 +51,14 @@ class Store:
         return self.folder / (key + _SUFFIX)
 
     def get(self, key: str) -> bytes | None:
-        """The entry's data, or None when it is absent or damaged."""
+        """The entry's data, or None when it is absent, unreadable or damaged."""
         path = self.path(key)
         try:
             header, _, data = path.read_bytes().partition(b"\n")
         except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:  # such as another user's entry in a shared folder
+            logger.warning("Ignoring %s: it cannot be read (%s).", path, error.strerror)
             return None
         if header != _header(key, data):
             logger.warning("Ignoring %s: its checksum is wrong. It will be made again.", path)
