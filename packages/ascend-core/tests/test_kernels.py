@@ -4,11 +4,11 @@ import sys
 import pytest
 import torch
 
-from ascend_core import check_kernels, kernels, language
+from ascend_core import Kernel, Store, check_kernels, kernels, language
 
 # Each kernel doubles its input; `jit` is replaced by a launch that behaves as the name says.
 SOURCE = """
-import os, time, torch
+import os, signal, time, torch
 from ascend_core import Launch, kernel
 
 def double(grid, x):
@@ -44,6 +44,18 @@ def hangs(x):
 @behaving
 def short_of_memory(x):
     raise torch.OutOfMemoryError("full")
+
+@behaving
+def short_of_workspace(x):
+    raise RuntimeError("call failed, error code is 207001")
+
+@behaving
+def killed(x):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+@behaving
+def interrupted(x):
+    raise KeyboardInterrupt
 """
 NAMES = ["crashes", "wrong", "right", "hangs", "short_of_memory"]
 
@@ -84,6 +96,32 @@ def test_only_a_right_kernel_is_used_and_verdicts_are_kept(planted, npu, warning
     check_kernels([getattr(planted, name) for name in NAMES], npu)
     assert asked == ["planted_kernels:short_of_memory"]
     assert not planted.crashes.usable(npu)
+
+
+def test_no_verdict_is_kept_from_a_check_that_was_cut_short(planted, npu, warnings, tmp_path):
+    cut_short = [planted.short_of_workspace, planted.killed, planted.interrupted]
+    check_kernels(cut_short, npu)
+    assert not any(each.usable(npu) for each in cut_short)
+    causes = ["207001", "was stopped", "was stopped"]
+    assert all(cause in line for cause, line in zip(causes, warnings, strict=True))
+    assert Store(tmp_path / "verdicts").keys() == []
+
+
+def devices_at_launch():
+    seen = []
+    made = Kernel(devices_at_launch, lambda grid, x: None, list)
+    made.jit = {(1,): lambda x: seen.append(torch.npu.current_device())}
+    for index in (0, 1):
+        made[(1,)](torch.ones(1, device=f"npu:{index}"))
+    return seen, torch.npu.current_device()
+
+
+@pytest.mark.simulator_only
+def test_a_kernel_is_launched_on_its_tensors_device():
+    import ascend_sim
+
+    found = ascend_sim.run(devices_at_launch, devices=2, env={"ASCEND_TRITON_KERNELS": "on"})
+    assert found == ([0, 1], 0)
 
 
 def test_a_kernel_is_checked_once_the_device_is_in_use(planted, npu):

@@ -11,11 +11,12 @@ from pathlib import Path
 import torch
 
 from ascend_attn_select.conformance import check_kernel
-from ascend_attn_select.errors import ParametersInvalid, is_passing
+from ascend_attn_select.errors import ParametersInvalid
 from ascend_attn_select.reports import explain, show
 from ascend_attn_select.selector import configure, kernels_for, selector
 from ascend_attn_select.shapes import SHAPE_HELP, parse_shape, read_shapes, run_shape
 from ascend_attn_select.table import Machines, TableError, merge, read_table, update_table
+from ascend_core import is_passing
 
 
 def main(argv: Sequence[str] | None = None) -> int:

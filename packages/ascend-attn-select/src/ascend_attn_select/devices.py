@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -25,13 +24,6 @@ def capture_test(device_type: str) -> Callable[[], bool]:
 
 def synchronize(device: torch.device) -> None:
     torch.get_device_module(device).synchronize(device)
-
-
-def launching_on(device: torch.device) -> AbstractContextManager[object]:
-    """Triton launches on the current device, wherever the tensors are."""
-    if device.index == torch._C._accelerator_getDeviceIndex():
-        return nullcontext()
-    return torch.accelerator.device_index(device.index)
 
 
 def upload(values: Sequence[int], device: torch.device) -> Tensor:

@@ -1,6 +1,4 @@
-"""What can go wrong, and which failures say nothing about a kernel."""
-
-import torch
+"""What can go wrong."""
 
 
 class ParametersInvalid(ValueError, RuntimeError):
@@ -19,15 +17,6 @@ def require(condition: object, reason: str) -> None:
     """For a kernel's limits: raises `Unsupported(reason)` unless the condition holds."""
     if not condition:
         raise Unsupported(reason)
-
-
-def is_passing(error: Exception) -> bool:
-    """Whether the same call may well work later."""
-    # CANN and cuDNN report a failed workspace allocation as a plain RuntimeError.
-    signs = ("out of memory", "can't allocate memory", "alloc_failed", "207001")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError | OSError) or any(
-        sign in str(error).lower() for sign in signs
-    )
 
 
 def summary(error: Exception) -> str:

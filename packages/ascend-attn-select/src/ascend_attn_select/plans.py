@@ -11,19 +11,14 @@ from torch import Tensor
 
 from ascend_attn_select.candidates import Candidate, bind_all, candidates
 from ascend_attn_select.devices import capture_test
-from ascend_attn_select.errors import (
-    ParametersInvalid,
-    Unsuited,
-    Unsupported,
-    is_passing,
-    summary,
-)
+from ascend_attn_select.errors import ParametersInvalid, Unsuited, Unsupported, summary
 from ascend_attn_select.probe import Probe
 from ascend_attn_select.problem import Problem, Run
 from ascend_attn_select.reference import reference
 from ascend_attn_select.selector import MODES, kernels_for, on_change, selector
 from ascend_attn_select.table import Entry
 from ascend_attn_select.timing import race
+from ascend_core import is_passing
 
 REFERENCE = "reference"
 # MindIE-SD replaces these where a chip lacks them, and models rely on that.

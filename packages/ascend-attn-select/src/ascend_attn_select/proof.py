@@ -8,15 +8,14 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from ascend_attn_select.devices import launching_on, upload
-from ascend_attn_select.structure import Structure
-from ascend_core import Launch, kernel
+from ascend_attn_select.devices import upload
+from ascend_attn_select.structure import FAR, Structure
+from ascend_core import Launch, kernel, launching_on
 from ascend_core.language import tl
 
 # An additive value this low gives a key no weight at any meaningful score. -10000 does not:
 # float16 inputs of 100 already score 80000. Such masks are simply added.
 _HIDDEN = -1e9
-_FAR = 2**29
 _MAX_PROGRAMS = 65535
 
 
@@ -67,7 +66,7 @@ def _geometry(s: Structure, shape: torch.Size) -> tuple[tuple[int, ...], dict[st
 def _table(s: Structure, shape: torch.Size) -> list[int]:
     """The band, then the edges of each sequence's spans."""
     edges = s.edges(shape[3])
-    band = (-_FAR if s.first is None else s.first), (_FAR if s.last is None else s.last)
+    band = (-FAR if s.first is None else s.first), (FAR if s.last is None else s.last)
     return [*band, *chain(*edges * (shape[0] // len(edges)))]
 
 

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from ascend_attn_select.devices import capture_test, release_large_constants
-from ascend_attn_select.errors import ParametersInvalid, is_passing, summary
+from ascend_attn_select.errors import ParametersInvalid, summary
 from ascend_attn_select.kernels import ascend, laser, pytorch, triton_spans
 from ascend_attn_select.kernels.base import Kernel
 from ascend_attn_select.layouts import LAYOUTS
 from ascend_attn_select.table import Entry, Machines, Table, machine, merge
-from ascend_core import cache_root
+from ascend_core import cache_root, is_passing
 
 logger = logging.getLogger(__name__)
 

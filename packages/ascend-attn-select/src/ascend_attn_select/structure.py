@@ -1,7 +1,7 @@
 """A mask described by a few numbers, which kernels can take in place of a tensor."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby, pairwise
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from ascend_attn_select.devices import upload
 from ascend_attn_select.errors import ParametersInvalid
 
 Span = tuple[int, int]  # start, stop
+FAR = 2**29  # a side of the band that is beyond any key
 
 
 class Piece(NamedTuple):
@@ -125,7 +126,10 @@ class Structure:
                     f"Offsets must rise from 0 to the {total} tokens; got {str(offsets)[:200]}"
                 )
         if len(rows) > 2:
-            return self
+            # Callers write "no limit" as a huge window, which kernels would count past int32.
+            first = None if self.first is None or self.first <= -kv_len else self.first
+            last = None if self.last is None or self.last >= q_len else self.last
+            return replace(self, first=first, last=last)
         return Structure(None, *_shifted(self.first, self.last, kv_len - q_len)).fitted(
             1, q_len, kv_len
         )
@@ -182,9 +186,9 @@ class Structure:
                 limits += [column >= key_edges[following - 1].view_as(own), column < stop]
                 own = own + stop - row_edges[following].view_as(own)
             if self.first is not None:
-                limits.append(column >= own + self.first)
+                limits.append(column >= own + _near(self.first))
             if self.last is not None:
-                limits.append(column <= own + self.last)
+                limits.append(column <= own + _near(self.last))
             mask = limits.pop() if limits else (column >= 0).view(1, 1, 1, -1)
             while limits:
                 mask = mask & limits.pop()
@@ -204,6 +208,11 @@ CAUSAL = Structure(last=0)
 
 def _ascending(values: Sequence[int]) -> bool:
     return all(a <= b for a, b in pairwise(values))
+
+
+def _near(side: int) -> int:
+    """A side of the band that hides the same keys, and can be added to a position in int32."""
+    return max(-FAR, min(side, FAR))
 
 
 def _shifted(first: int | None, last: int | None, by: int) -> tuple[int | None, int | None]:

@@ -7,8 +7,9 @@ from statistics import median
 
 import torch
 
-from ascend_attn_select.errors import is_passing, summary
+from ascend_attn_select.errors import summary
 from ascend_attn_select.table import Entry
+from ascend_core import is_passing
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,12 @@ from typing import IO, Any, NoReturn
 
 import torch
 
+from ascend_core.failures import is_passing
+
 _CHILD = "import sys; from ascend_core.isolation import _child; _child(*sys.argv[1:])"
-_PASSING = (torch.OutOfMemoryError, MemoryError, OSError, ImportError)
+# Ended from outside: by a shutdown, by Ctrl-C, or for want of host memory. An exception from the
+# signal's handler leaves the status at 0.
+_STOPPED = (0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
 
 def check_in_child(
@@ -42,9 +46,12 @@ def check_in_child(
             yield from ((name, f"its check could not start ({cause})", False) for name in names)
             return
         if reached[last := names[len(reached) - 1]] is None:
-            hung = "Timeout (" in log
-            fate = f"it hung for {timeout:g} s" if hung else f"it crashed with exit status {status}"
-            yield last, fate, True
+            if "Timeout (" in log:
+                yield last, f"it hung for {timeout:g} s", True
+            elif status in _STOPPED:
+                yield last, f"its check was stopped (exit status {status})", False
+            else:
+                yield last, f"it crashed with exit status {status}", True
         names = names[len(reached) :]
 
 
@@ -126,6 +133,6 @@ def _check(
             note(name, (check(name, device), True))
         except Exception as error:
             summary = " ".join(str(error).split())[-300:]
-            passing = isinstance(error, _PASSING)
+            passing = is_passing(error) or isinstance(error, ImportError)
             note(name, (f"{type(error).__name__}: {summary}", not passing))
             return  # A device error sticks to its process, so the other checks get a fresh one.

@@ -4,6 +4,7 @@ import inspect
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -74,8 +75,9 @@ class Kernel:
         return partial(self._launch, grid)
 
     def _launch(self, grid: Grid, first: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        if self.usable(first.device):
-            self.jit[grid](first, *args, **kwargs)
+        if self.usable(device := first.device):
+            with launching_on(device):
+                self.jit[grid](first, *args, **kwargs)
         else:
             self.run_reference(grid, first, *args, **kwargs)
 
@@ -88,6 +90,13 @@ class Kernel:
         files = {inspect.getfile(inspect.unwrap(part)) for part in parts}
         code = [Path(file).read_text(encoding="utf-8") for file in sorted(files)]
         return f"{self.source.__name__}-{digest([self.name, code, fingerprint(device)])}"
+
+
+def launching_on(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, wherever the tensors are."""
+    if device.index == torch._C._accelerator_getDeviceIndex():
+        return nullcontext()
+    return torch.accelerator.device_index(device.index)
 
 
 def _with_helpers(source: Callable[..., Any]) -> list[Callable[..., Any]]:

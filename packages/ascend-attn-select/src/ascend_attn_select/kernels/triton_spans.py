@@ -13,22 +13,22 @@ from itertools import chain, pairwise
 import torch
 from torch import Tensor
 
-from ascend_attn_select.devices import Constant, launching_on, upload
+from ascend_attn_select.devices import Constant, upload
 from ascend_attn_select.errors import require
 from ascend_attn_select.kernels.base import Kernel
 from ascend_attn_select.problem import Problem, Run, bucket
 from ascend_attn_select.reference import attend_rows
-from ascend_core import Launch, kernel
+from ascend_attn_select.structure import FAR
+from ascend_core import Launch, kernel, launching_on
 from ascend_core.language import tl
 
-_FAR = 2**29
 _MAX_PROGRAMS = 65535
 
 
 def _table(p: Problem) -> list[list[int]]:
     """For each sequence: batch, first row, row after its last, band, and the edges of its spans."""
     s = p.structure
-    first, last = (-_FAR if s.first is None else s.first), (_FAR if s.last is None else s.last)
+    first, last = (-FAR if s.first is None else s.first), (FAR if s.last is None else s.last)
     if s.offsets is not None:
         return [
             [0, *rows, first + keys[1] - rows[1], last + keys[1] - rows[1], *keys]
@@ -114,8 +114,8 @@ def _reference(
 
 
 def _samples() -> Iterator[Launch]:
-    windowed = [[0, 0, 150, -40, 50, 70, 200], [1, 0, 150, -_FAR, 50, 0, 190]]
-    with_gaps = [[0, 0, 1, -_FAR, _FAR, 3, 9, 20, 200], [1, 0, 1, -_FAR, _FAR, 0, 0, 0, 0]]
+    windowed = [[0, 0, 150, -40, 50, 70, 200], [1, 0, 150, -FAR, 50, 0, 190]]
+    with_gaps = [[0, 0, 1, -FAR, FAR, 3, 9, 20, 200], [1, 0, 1, -FAR, FAR, 0, 0, 0, 0]]
     for dtype, table in ((torch.bfloat16, windowed), (torch.float16, with_gaps)):
         query = torch.randn(2, table[0][2], 4, 128).to(dtype).transpose(1, 2)
         key, value = torch.randn(2, 2, 2, 200, 128).to(dtype)
