@@ -75,6 +75,8 @@ def test_check_fails_for_a_wrong_kernel(toy_kernel, capsys):
         (["tune", "heads=4 q=2 size=8 colour=red"], "'colour' is unknown"),
         (["tune", "heads=4 q=2 size=8 dtype=int8"], "float16 or bfloat16"),
         (["tune", "heads=4 q=2 size=8 block=16 tensor"], "takes no tensor"),
+        (["tune", "heads=4 q=2 size=8 left"], "left needs lengths"),
+        (["tune", "heads=4 q=2 size=8 layout=TND tensor"], "take no tensor"),
         (["tune", "--device", "cpu", "heads=4 kv_heads=3 q=2 size=8"], "do not divide"),
         (["tune", "--device", "abacus", SHAPE], "Cannot use the device"),
         (["show"], "No such file"),

@@ -1,5 +1,8 @@
 """`scaled_dot_product_attention` means what torch's does."""
 
+import sys
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -201,3 +204,21 @@ def test_the_compiled_operator_keeps_its_promises(qkv):
         torch.ops.ascend_attn_select.attention, arguments, test_utils=checks
     )
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("unlimited", [2**31 - 1, sys.maxsize])
+def test_a_huge_window_hides_nothing(device, assert_attention, unlimited):
+    tensors = torch.randn(3, 12, 2, 128).half().to(device)
+    for before, after in ((3, unlimited), (unlimited, 1), (unlimited, unlimited)):
+        out = packed_attention(*tensors, [0, 5, 12], window=(before, after))
+        blocks = [torch.ones(n, n).triu(-min(before, n)).tril(min(after, n)) for n in (5, 7)]
+        mask = torch.block_diag(*blocks).bool()
+        assert_attention(out.transpose(0, 1), *tensors.transpose(1, 2), mask)
+    assert Structure.of(window=unlimited).to_mask(4, 4, device).all()
+
+
+def test_the_scale_may_be_any_number_that_torch_takes(qkv, assert_attention):
+    tensors, held = qkv(), torch.tensor(0.5)
+    for scale in (np.float32(0.25), held, held):
+        assert_attention(attention(*tensors, scale=scale), *tensors, scale=float(scale))
+        held /= 2

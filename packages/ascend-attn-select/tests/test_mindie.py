@@ -109,6 +109,20 @@ def test_the_environment_overrides_only_manual_mode(monkeypatch, toy_kernel, qkv
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("mode", [None, "runtime", "static"])
+def test_a_pinned_kernel_holds_whatever_the_mode(toy_kernel, qkv, table_path, mode):
+    calls = toy_kernel("mine")
+    configure(kernel="mine")
+    attention_forward(*qkv(), opt_mode=mode)
+    assert len(calls) == 1
+    assert not table_path.exists()
+
+
+def test_the_reference_can_be_named(qkv, assert_attention):
+    tensors = qkv()
+    assert_attention(attention_forward(*tensors, op_type="reference", **MANUAL), *tensors)
+
+
 def test_ignored_arguments_are_reported(qkv, caplog):
     attention_forward(*qkv(), layout="BSH", causal=True)
     assert "only with opt_mode='manual'" in caplog.text

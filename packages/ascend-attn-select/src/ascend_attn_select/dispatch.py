@@ -92,7 +92,9 @@ def _detached(argument: Any) -> Any:
 def _plan(p: Problem, policy: str) -> Plan | Router:
     if p.device.type not in DEVICE_TYPES:  # meta tensors, and devices that we cannot time
         return plan_for(p, REFERENCE)
-    plan = plan_for(p, policy or selector().kernel or selector().mode)
+    if policy in ("", *MODES):
+        policy = selector().kernel or policy or selector().mode
+    plan = plan_for(p, policy)
     if p.mask is None or plan.policy not in MODES or p.is_empty:
         return plan
     untuned = plan.policy == "static" and not selector().table.get(p.device, p.key)

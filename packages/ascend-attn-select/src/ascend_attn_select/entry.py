@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active
@@ -38,6 +39,8 @@ def attend(
             return out
     if not (mask is None or isinstance(mask, Tensor | Structure)):
         raise ParametersInvalid(f"The mask must be a tensor or a Structure, not {type(mask)}")
+    if isinstance(scale, np.number) or (isinstance(scale, Tensor) and not scale.requires_grad):
+        scale = float(scale)  # torch takes these too
     tensors = [query, key, value, *([mask] if isinstance(mask, Tensor) else [])]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):

@@ -43,7 +43,7 @@ def attention_forward(
         policy = REFERENCE
     elif opt_mode == "manual":
         name = (use_env_override and os.environ.get("MINDIE_SD_FA_TYPE")) or op_type or ""
-        policy = f"{name}/{layout or 'BNSD'}"
+        policy = name if name == REFERENCE else f"{name}/{layout or 'BNSD'}"
     elif opt_mode is None or opt_mode in MODES:
         policy = opt_mode or ""
         if op_type or layout:

@@ -88,6 +88,12 @@ def parse_shape(text: str) -> Shape:
         raise ParametersInvalid(f"{text!r} lacks {' and '.join(sorted(missing))}")
     if "block" in values and (extra := values.keys() & {*_FLAGS, "lengths", *_CHOICES} - {"dtype"}):
         raise ParametersInvalid(f"In {text!r}, paged decode takes no {' or '.join(sorted(extra))}")
+    if "left" in values and "lengths" not in values:
+        raise ParametersInvalid(f"In {text!r}, left needs lengths")
+    if values.get("layout") == "tnd" and (extra := values.keys() & {"left", "tensor"}):
+        raise ParametersInvalid(
+            f"In {text!r}, packed sequences take no {' or '.join(sorted(extra))}"
+        )
     return Shape(**({"kv_heads": values["heads"], "kv": values["q"]} | values))
 
 
