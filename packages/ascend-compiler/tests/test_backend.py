@@ -146,6 +146,22 @@ def test_a_users_pattern(compare, fired):
     ]
 
 
+@pytest.mark.parametrize("asked_by", ["when", "replace"])
+def test_a_pattern_for_one_size_is_not_applied_to_a_size_that_varies(fired, asked_by):
+    pattern = Pattern(
+        "rows",
+        search=lambda x: x.sum(0),
+        replace=lambda x: x[0] + x[1] if x.shape[0] % 2 == 0 else x[0] + x[1] + x[2],
+        example=(torch.empty(2, 2),),
+        when=(lambda x: x.shape[0] < 4) if asked_by == "when" else None,
+    )
+    assert fired(lambda x: x.sum(0), torch.randn(2, 5), patterns=[pattern]) == {"rows": 1}
+    for rows in (2, 3, 4):
+        assert (
+            fired(lambda x: x.sum(0), torch.randn(rows, 5), dynamic=True, patterns=[pattern]) == {}
+        )
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

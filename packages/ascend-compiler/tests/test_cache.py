@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 import ascend_compiler
@@ -199,3 +200,58 @@ def power_of(power):
 
 def test_kill_9_and_eight_writers_leave_a_usable_cache(tmp_path):
     ascend_sim.run(crashes_and_races, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("function", "calls"),
+    [
+        (lambda x, _: x.flatten()[:20].sin(), [((3, 4), 0), ((5, 6), 0)]),
+        (lambda x, _: x.flatten()[:20].unsqueeze(0).sin(), [((5, 6), 0), ((3, 4), 0)]),
+        (lambda x, eps: F.rms_norm(x, [4], x[0], eps), [((3, 4), 0.9), ((3, 4), 2.5)]),
+    ],
+)
+def test_the_key_covers_what_tracing_assumed_of_sizes_and_numbers(compare, function, calls):
+    for compiled in (1, 0):
+        for shape, number in calls:
+            assert compare(function, torch.randn(shape), number, dynamic=True).compiled == compiled
+
+
+def test_the_key_covers_the_chip_when_the_graph_moves_its_inputs_there(npu, monkeypatch):
+    fingerprint = keys.fingerprint
+    for version in ("old", "new"):
+        facts = {"npu": {"cann": version}, "cpu": {}}
+        monkeypatch.setattr(keys, "fingerprint", lambda d, f=facts: fingerprint(d) | f[d.type])
+        torch._dynamo.reset()
+        torch.compile(lambda x: x.to("npu") + 1, backend="ascend")(torch.ones(2))
+    assert ascend_compiler.report().compiled == 2
+
+
+def above(x, limit):
+    return x.dim() > limit
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "when = lambda x, limit=#: x.dim() > limit",
+        "when = lambda x: all(size > # for size in x.shape)",
+        "LIMIT = #; when = lambda x: all(size > LIMIT for size in x.shape)",
+        "test = lambda x: x.dim() > # or test(x[None]); when = lambda x: test(x)",
+        "from functools import partial; when = partial(above, limit=#)",
+    ],
+)
+def test_the_key_covers_all_that_a_patterns_condition_reads(tmp_path, text):
+    for expected in ("compiled", "loaded"):
+        for limit in "12":
+            exec(text.replace("#", limit), scope := {"above": above})
+            pattern = Pattern("p", torch.cos, torch.sin, (torch.ones(1),), scope["when"])
+            assert outcome(tmp_path, patterns=[pattern]) == expected
+
+
+def test_an_entry_that_cannot_be_read_only_warns(tmp_path, caplog):
+    outcome(tmp_path)
+    (path,) = tmp_path.iterdir()
+    path.unlink()
+    path.mkdir()
+    assert outcome(tmp_path) == "compiled"
+    assert "cannot be read" in caplog.text

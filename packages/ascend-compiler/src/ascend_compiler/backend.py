@@ -26,7 +26,7 @@ def ascend(
     if mode is not None:
         raise ValueError(f"The ascend backend has no mode {mode!r}; use options={{'route': ...}}")
     settings = Options.model_validate(options or {})
-    compiler = Compiler(settings)
+    compiler = Compiler(settings, guarded=True)
     folder = settings.cache_dir.expanduser() if settings.cache_dir else cache_root() / "graphs"
     caching = settings.cache and not torch.compiler.config.force_disable_caches
     store = Store(folder) if caching else None

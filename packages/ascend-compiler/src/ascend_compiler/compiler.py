@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 import pkgutil
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -55,9 +57,15 @@ class _Entry:
 
 
 class Compiler:
-    """For the graphs of one model."""
+    """For the graphs of one model.
 
-    def __init__(self, options: Options, extension: Extension | None = None) -> None:
+    With `guarded`, the caller compiles again when a guard on a varying size or number fails. vLLM
+    drops such guards, and has none when it restores a graph.
+    """
+
+    def __init__(
+        self, options: Options, extension: Extension | None = None, *, guarded: bool = False
+    ) -> None:
         extension = extension or Extension()
         users = [as_fusion(pattern) for pattern in options.patterns]
         fusions = [*(fusion for fusion, _ in users), *BUILT_IN, *extension.fusions]
@@ -73,6 +81,7 @@ class Compiler:
         }
         self._fusions = [f for f in fusions if f.option is None or getattr(options, f.option)]
         self._passes = extension.passes
+        self._guarded = guarded
         self._entries: dict[str, _Entry] = {}
         self._functions: dict[str, Callable[..., Any]] = {}  # by their code
 
@@ -90,15 +99,15 @@ class Compiler:
         self, graph: fx.GraphModule, inputs: Sequence[Any], store: Store | None
     ) -> tuple[Callable[..., Any], str | None]:
         mode, inputs = faked(inputs)
-        devices = [x.device for x in inputs if isinstance(x, torch.Tensor)]
-        device = next((d for d in devices if d.type == "npu"), torch.device("cpu"))
+        device = _device(graph, inputs)
         routes.prepare(self.route)
 
         traced, source = None, render(graph)
         if source.objects or not all(map(keys.is_versioned, source.modules)):
             traced = trace(graph, inputs, mode)
             source = render(traced)
-        description = source.text + keys.describe(inputs)
+        guards = self._guards(mode)
+        description = source.text + keys.describe(inputs, guards)
         bindings = Bindings(description)
         factors = [bindings.cut(description), keys.modes(device), keys.environment(device)]
         key = digest([*factors, self.settings])
@@ -109,15 +118,20 @@ class Compiler:
             outcome = "loaded"
         else:
             outcome = "compiled"
-            entry, code = self._build(traced or trace(graph, inputs, mode), inputs, mode)
-            if not isinstance(code, Source) or source.objects or code.objects:
+            traced = traced or trace(graph, inputs, mode)
+            # A hit adds no guard, so an entry may rely only on those that are in its key.
+            if self._guards(mode) != guards:
+                return self._compile(graph, inputs, store)
+            entry, code = self._build(traced, inputs, mode)
+            assumed_more = self._guards(mode) != guards
+            if not isinstance(code, Source) or source.objects or code.objects or assumed_more:
                 _announce(entry, outcome, f"route {self.route}; it has no form to cache")
                 return _restructured(code.load() if isinstance(code, Source) else code, graph), None
             entry = replace(entry, code=bindings.cut(code.text))
             if store is not None and bindings.covers(code.text):
                 _write(store, key, entry)
         self._entries[key] = entry
-        stored = store is not None and store.path(key).exists()
+        stored = store is not None and os.path.isfile(store.path(key))
         place = store.path(key) if store is not None and stored else "not cached"
         _announce(entry, outcome, f"route {self.route}; {place}")
 
@@ -125,6 +139,10 @@ class Compiler:
         if text not in self._functions:
             self._functions[text] = Source(text).load()
         return _restructured(self._functions[text], graph), key if stored else None
+
+    def _guards(self, mode: FakeTensorMode) -> set[Any]:
+        guards = mode.shape_env.guards if self._guarded and mode.shape_env else ()
+        return {guard.expr for guard in guards}
 
     def _build(
         self, traced: fx.GraphModule, inputs: Sequence[Any], mode: FakeTensorMode
@@ -138,6 +156,13 @@ class Compiler:
         traced.graph.lint()
         entry = _Entry("", verdicts.asked, dict(fired), before, count_kernels(traced.graph))
         return entry, routes.generate(self.route, traced, inputs, mode, self.options)
+
+
+def _device(graph: fx.GraphModule, inputs: Sequence[Any]) -> torch.device:
+    """The NPU, also where the graph itself moves its inputs there."""
+    made = (node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes)
+    devices = (x.device for x in chain(inputs, made) if isinstance(x, torch.Tensor))
+    return next((device for device in devices if device.type == "npu"), torch.device("cpu"))
 
 
 def _read(store: Store, key: str, device: torch.device) -> _Entry | None:

@@ -1,6 +1,6 @@
 """Everything that generated code depends on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -36,8 +36,12 @@ def modes(device: torch.device) -> list[Any]:
     return [torch.get_default_dtype(), torch.is_grad_enabled(), autocast]
 
 
-def describe(inputs: Sequence[Any]) -> str:
-    """Types, sizes and strides, with symbols numbered by first use and given their ranges."""
+def describe(inputs: Sequence[Any], guards: Iterable[sympy.Basic]) -> str:
+    """Types, sizes and strides, with symbols numbered by first use and given their ranges.
+
+    `guards` is what else was assumed of them: `x[:m * n]` may be all of x under one, and not under
+    the next.
+    """
     symbols: dict[sympy.Symbol, sympy.Symbol] = {}
     ranges = []
 
@@ -59,4 +63,5 @@ def describe(inputs: Sequence[Any]) -> str:
             return number(value)
         return type(value).__name__  # opaque, such as vLLM's layer names
 
-    return "\n".join([*map(one, inputs), str(ranges)])
+    lines = [*map(one, inputs), str(ranges)]
+    return "\n".join(lines + sorted(str(guard.xreplace(symbols)) for guard in guards))

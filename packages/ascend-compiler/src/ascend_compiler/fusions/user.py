@@ -3,6 +3,8 @@
 import inspect
 import operator
 from functools import partial
+from itertools import chain
+from types import CodeType
 from typing import Any, cast
 
 import torch
@@ -10,9 +12,14 @@ from torch import fx
 from torch._inductor.pattern_matcher import KeywordArg
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    _ShapeEnvGuardError,
+)
 
 from ascend_compiler.fusing import Fusion, Replacements, Site
+from ascend_compiler.keys import is_versioned
 from ascend_compiler.matching import Call, Item, Named
 from ascend_compiler.nodes import arguments, is_tensor, same_shape, val
 from ascend_compiler.patterns import Pattern
@@ -44,8 +51,8 @@ def as_fusion(pattern: Pattern) -> tuple[Fusion, list[str]]:
             f"Pattern {pattern.name!r}: search must pass argument {unused[0]} to a torch operator "
             "as it is, so that a match can tell its value"
         )
-    functions = filter(None, (pattern.replace, pattern.when))
-    identity = [pattern.name, render(search).text, render(replacement).text, *map(_code, functions)]
+    code = [_code(function, set()) for function in (pattern.replace, pattern.when)]
+    identity = [pattern.name, render(search).text, render(replacement).text, *code]
     return Fusion(pattern.name, None, expression, partial(_rewrite, pattern)), identity
 
 
@@ -53,14 +60,32 @@ def _marker(index: int) -> float:
     return 0.31830988 + index / 1024
 
 
-def _code(function: Any) -> str:
-    if not inspect.isfunction(function):
-        return str(getattr(function, "__name__", function))
-    code, captured = function.__code__, inspect.getclosurevars(function)
-    values = {**captured.globals, **captured.nonlocals}
-    data = {name: x for name, x in values.items() if not callable(x) and not inspect.ismodule(x)}
-    constants = [x for x in code.co_consts if not inspect.iscode(x)]
-    return repr((code.co_code, constants, code.co_names, data))
+def _code(value: Any, seen: set[Any]) -> str:
+    """A function with its defaults, the values that it reads and the functions that it calls."""
+    if isinstance(value, partial):
+        parts = [value.func, *value.args, *chain(*value.keywords.items())]
+    elif inspect.ismethod(value):
+        parts = [value.__func__, value.__self__]
+    elif inspect.iscode(value):
+        parts = [value.co_code, value.co_names, *value.co_consts]
+    elif (
+        inspect.isfunction(value) and value not in seen and not is_versioned(value.__module__ or "")
+    ):
+        seen.add(value)
+        scope = value.__globals__
+        parts = [value.__code__, *(value.__defaults__ or ()), value.__kwdefaults__]
+        parts += [cell.cell_contents for cell in value.__closure__ or ()]
+        parts += [scope[name] for name in _names(value.__code__) if name in scope]
+    elif isinstance(value, set | frozenset):
+        parts = sorted(value, key=repr)
+    else:
+        return str(getattr(value, "__name__", None) or repr(value))
+    return f"({', '.join(_code(part, seen) for part in parts)})"
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (_names(constant) for constant in code.co_consts if inspect.iscode(constant))
+    return [*code.co_names, *chain(*inner)]
 
 
 def _expression(node: Any, names: dict[Any, str], used: set[str]) -> Any:
@@ -86,9 +111,15 @@ def _rewrite(pattern: Pattern, site: Site, **captured: Any) -> Replacements | No
     values = [val(node) for node in found]
     if any(map(operator.ne, map(torch.is_tensor, values), map(torch.is_tensor, pattern.example))):
         return None
-    if pattern.when is not None and not pattern.when(*values):
+    assert site.mode.shape_env is not None
+    try:
+        # vLLM would drop a guard, so the answers must hold for every size that the graph may see.
+        with site.mode.shape_env.error_on_new_guards():
+            if pattern.when is not None and not pattern.when(*values):
+                return None
+            graph = trace(pattern.replace, values, site.mode).graph
+    except (_ShapeEnvGuardError, GuardOnDataDependentSymNode):
         return None
-    graph = trace(pattern.replace, values, site.mode).graph
     nodes = dict(zip(graph.find_nodes(op="placeholder"), found, strict=True))
     for node in graph.nodes:
         if node.op == "get_attr":
