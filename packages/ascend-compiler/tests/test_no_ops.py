@@ -23,12 +23,22 @@ def assign_to_itself(x):
         (lambda x: x.clone() + x.zero_(), set(), 3),
         (lambda x: x[:2].copy_(x[2:]), set(), 1),
         (lambda x: x.sin().view(4, 4).t_(), set(), 2),
+        (lambda x: x.sin()[0].clone(), set(), 2),
+        (lambda x: x[1].clone().as_strided((2,), (1,), 0).sin(), set(), 2),
     ],
 )
 def test_what_is_removed(compare, function, removed, kernels):
     report = compare(function, torch.randn(4, 4))
     assert set(report.fired) == removed
     assert report.kernels_after == kernels
+
+
+def test_a_clone_stays_when_it_resolves_a_conjugate():
+    def function(x):
+        return torch.view_as_real(x.conj().clone()).sin()
+
+    x = torch.randn(3, dtype=torch.complex64)
+    assert torch.equal(torch.compile(function, backend="ascend")(x), function(x))
 
 
 def test_a_clone_stays_when_another_input_is_written(npu):

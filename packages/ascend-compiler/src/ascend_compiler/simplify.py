@@ -160,8 +160,14 @@ def _needless_clone(node: Node, x: Any) -> Node | None:
     # Someone who asks for a memory format may rely on it, whatever the fake strides say.
     if node.kwargs.get("memory_format") not in (None, torch.preserve_format):
         return None
-    unchanged = val(x).dtype == val(node).dtype and same_shape(val(x).stride(), val(node).stride())
-    return x if unchanged and is_needless_copy(node, x) else None
+    return x if _stored_alike(val(x), val(node)) and is_needless_copy(node, x) else None
+
+
+def _stored_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A part of a tensor is not stored like its clone, which lets the rest be freed."""
+    forms = [(x.dtype, x.is_conj(), x.is_neg()) for x in (a, b)]
+    places = [(*x.stride(), x.storage_offset(), x.untyped_storage().nbytes()) for x in (a, b)]
+    return forms[0] == forms[1] and same_shape(*places)
 
 
 def _self_copy(node: Any, to: Any) -> Node | None:
