@@ -121,3 +121,17 @@ def test_multiply_and_add_with_any_constant(fired, function, factor):
 )
 def test_multiply_and_add_look_alikes(fired, function):
     assert fired(function, bf16(3, 8), bf16(3, 8)) == {}
+
+
+@pytest.mark.parametrize("factor", [1e5, 100_000])
+def test_a_factor_that_varies_may_pass_float16(fired, factor):
+    x, y = torch.randn(2, 8).half()
+    assert fired(lambda x, y, c: x * c + y, x / 1000, y, factor, dynamic=True) == {}
+
+
+def test_a_fusion_gives_way_where_it_cannot_spell_its_shape(fired):
+    def layer(x):
+        torch._dynamo.mark_static(x, 2)
+        return torch_npu.npu_dynamic_quant(swiglu(x.repeat(2, 2, 1)))[0]
+
+    assert fired(layer, torch.randn(2, 3, 64).half(), dynamic=True) == {"swiglu": 1}

@@ -13,6 +13,10 @@ from ascend_compiler.nodes import aten, fixed, is_view, same_shape, storages, va
 from ascend_compiler.tracing import pretending
 
 
+class UnknownSizesError(Exception):
+    """A reshape needs varying sizes that no node at hand has."""
+
+
 class Editor:
     """Inserts nodes just before `anchor`."""
 
@@ -42,6 +46,8 @@ class Editor:
         for dim in varying:
             inferable = len(varying) == 1 and 0 not in sizes
             sizes[dim] = -1 if inferable else self._size(shape[dim], *sized, x)
+        if sizes.count(-1) > 1:
+            raise UnknownSizesError(shape)
         return self.call(aten.reshape.default, x, sizes)
 
     def replace(self, old: Node, new: Node) -> None:

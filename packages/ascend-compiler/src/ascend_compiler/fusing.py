@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ascend_compiler.aliasing import derived_aliases, is_written
-from ascend_compiler.editing import Editor
+from ascend_compiler.editing import Editor, UnknownSizesError
 from ascend_compiler.nodes import has_effects, is_view, known, same_shape, val
 from ascend_compiler.simplify import simplify
 from ascend_core import Chip, Kernel, current_chip
@@ -98,7 +98,10 @@ def _attempt(each: Fusion, anchor: Node, mode: FakeTensorMode, verdicts: Verdict
     if anchor._erased or not isinstance(match := each.pattern.match(anchor), Match):
         return False
     site = Site(anchor, match, mode, verdicts)
-    replacements = _by_tensor(each.rewrite(site, **match.kwargs) or {})
+    try:
+        replacements = _by_tensor(each.rewrite(site, **match.kwargs) or {})
+    except UnknownSizesError:
+        replacements = {}
     applies = bool(replacements) and _is_safe(site, replacements)
     if applies:
         for node in _early_users(site, replacements):

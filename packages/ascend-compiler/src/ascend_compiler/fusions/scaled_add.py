@@ -27,7 +27,11 @@ def scaled_add(site: Site, x: Node, factor: Any, other: Any) -> Replacements | N
         return None
     # `mul` keeps its number in float32, whereas `add` may convert it to the tensors' type.
     limits = torch.finfo(val(x).dtype)
-    if isinstance(factor, int | float) and not limits.tiny <= abs(factor) <= limits.max:
+    if isinstance(factor, Node):  # it varies from call to call
+        fits = val(x).dtype != torch.float16
+    else:
+        fits = limits.tiny <= abs(factor) <= limits.max
+    if not fits:
         return None
     return {site.anchor: site.call(aten.add.Tensor, other, x, alpha=factor)}
 
