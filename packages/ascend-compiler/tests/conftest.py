@@ -3,6 +3,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import ascend_compiler
+from ascend_compiler.ops import KERNELS
 from ascend_core import mismatch
 
 NO_OPS = ("no-op view", "no-op clone", "self-copy")
@@ -13,6 +14,8 @@ def _fresh(monkeypatch, tmp_path):
     # test_kernels.py checks the kernels; a check in every test would start a process each time.
     monkeypatch.setenv("ASCEND_TRITON_KERNELS", "on")
     monkeypatch.setenv("ASCEND_STACK_CACHE", str(tmp_path / "stack"))
+    for kernel in KERNELS:
+        monkeypatch.setattr(kernel, "_usable", {})
     torch.manual_seed(0)
     ascend_compiler.report(reset=True)
     yield
