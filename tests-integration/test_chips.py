@@ -16,6 +16,7 @@ EVERY_CHIP = [
     "test_families.py::test_family[mixed-windows]",
     "test_families.py::test_family[alibi-odd-head]",
     "test_encoders.py::test_embeddings",
+    "test_encoders.py::test_a_decoder_embeds_and_reranks_with_tiled_weights",
     "test_encoders.py::test_images[qwen2_5_vl]",
 ]
 QUANTISED = "test_launch_commands.py::test_the_300i_duo_command[W8A8]"

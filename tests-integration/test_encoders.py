@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from engines import TINY, UNCOMPILED, engine, runner_of
+from engines import TINY, UNCOMPILED, checkpoint, engine, prompts, reference, runner_of
 from PIL import Image
 from texts import tokenizer
 
@@ -55,6 +55,32 @@ def test_reranking(npu):
         expected = [judge(**encoded(RERANKER, QUESTION, text)).logits.item() for text in PASSAGES]
     assert [output.outputs.score for output in outputs] == pytest.approx(expected, abs=0.03)
     assert expected[0] > 5 > -5 > expected[1]
+
+
+def test_a_decoder_embeds_and_reranks_with_tiled_weights(npu, tmp_path):
+    """As Qwen3-Embedding and Qwen3-Reranker do on the 300I Duo."""
+    model, batch = checkpoint(tmp_path, "qwen3", head_dim=32), prompts(5, 90, 40)
+    tokenizer().save_pretrained(model)
+    judge, given = reference(model), [{"prompt_token_ids": prompt} for prompt in batch]
+    with torch.inference_mode():
+        last = torch.cat([judge.model(torch.tensor([each]))[0][:, -1] for each in batch])
+        chances = judge.lm_head(last)[:, tokenizer().convert_tokens_to_ids(["n", "y"])].softmax(1)
+    options = POOLING | UNCOMPILED | {"additional_config": {"weight_nz_mode": 2}}
+
+    with engine(model, convert="embed", **options) as llm:
+        outputs = llm.embed(given, use_tqdm=False)
+    actual = torch.tensor([output.outputs.embedding for output in outputs])
+    torch.testing.assert_close(actual, torch.nn.functional.normalize(last), atol=2e-3, rtol=0)
+
+    reranker = {
+        "architectures": ["Qwen3ForSequenceClassification"],
+        "classifier_from_token": ["n", "y"],
+        "is_original_qwen3_reranker": True,
+    }
+    with engine(model, hf_overrides=reranker, **options) as llm:
+        outputs = llm.classify(given, use_tqdm=False)
+    actual = torch.tensor([output.outputs.probs for output in outputs])
+    torch.testing.assert_close(actual, chances[:, 1:], atol=5e-3, rtol=0)
 
 
 MARKS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]

@@ -19,6 +19,7 @@ from engines import (
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40}
+NZ = {"weight_nz_mode": 2}
 OWN_KERNEL = {"env": {"ASCEND_ATTN_DECODE": "triton"}}
 # Model type, changes to its configuration, engine options, and whether decode has whole graphs.
 FAMILIES = {
@@ -33,6 +34,12 @@ FAMILIES = {
         "llama",
         {"rope_parameters": YARN | {"rope_theta": 1e4}, "tie_word_embeddings": True},
         UNCOMPILED,
+        True,
+    ),
+    "tiled-weights-float32-head": (
+        "qwen3",
+        {"head_dim": 32},
+        UNCOMPILED | {"additional_config": NZ, "hf_overrides": {"head_dtype": "float32"}},
         True,
     ),
     "partial-rotary-biases": ("phi", {"hidden_size": 320, "initializer_range": 0.06}, {}, True),

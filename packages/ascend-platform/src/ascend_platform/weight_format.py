@@ -24,11 +24,16 @@ def tile_weights(model: torch.nn.Module, config: VllmConfig) -> None:
         if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead)
         if hasattr(layer, "weight")
     }
+    # So does one that each step casts to `head_dtype`: a tiled cast cannot be captured.
+    head_is_cast = config.model_config.head_dtype != config.model_config.dtype
     for layer in model.modules():
+        if head_is_cast and isinstance(layer, ParallelLMHead):
+            continue
         method = getattr(layer, "quant_method", None)
         if isinstance(method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod):
             weight = layer.get_parameter("weight")
             # The format's tiles are 16 by 16 halves.
             fits = weight.element_size() == 2 and weight.dim() == 2 and min(weight.shape) > 1
-            if fits and weight.data_ptr() not in tables:
+            # A decoder that serves embeddings has a head with no memory.
+            if fits and not weight.is_meta and weight.data_ptr() not in tables:
                 weight.data = to_nz(weight.data)
