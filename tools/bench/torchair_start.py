@@ -5,12 +5,15 @@
 Graph Engine's own compilation, which a warm start on an NPU also skips, is in neither figure.
 """
 
+import argparse
+
 from engine_bench.cases import SMALL
 from engine_bench.measure import time_start
 from engine_bench.sides import ours
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__.partition("\n")[0]).parse_args()
     options = {"additional_config": {"torchair_graph_config": {"enabled": True}}}
     cold, warm = time_start(SMALL.with_options(options), ours("vendor"))
     for clock in cold:

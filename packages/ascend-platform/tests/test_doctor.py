@@ -57,6 +57,14 @@ def test_it_reports_where_torch_cannot_be_imported(tmp_path):
     assert "cannot be written" in report["caches"]["detail"]
 
 
+def test_triton_without_what_it_imports_gets_the_manuals_line(monkeypatch):
+    installed = packages._installed
+    monkeypatch.setattr(packages, "_installed", lambda n: None if n == "pybind11" else installed(n))
+    triton = found("triton")
+    assert (triton.status, triton.detail) == ("error", "it needs pybind11")
+    assert triton.fix.endswith("triton-ascend==3.6.0.post4 pybind11 pyelftools")
+
+
 def test_it_survives_an_abort(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("import os; os.abort()")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

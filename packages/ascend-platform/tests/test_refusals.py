@@ -136,7 +136,7 @@ def test_torchair_needs_its_package(tmp_path, monkeypatch):
     from ascend_platform import graph_engine
 
     monkeypatch.setattr(graph_engine, "entry_points", lambda **wanted: ())
-    with pytest.raises(ValueError, match="install packages/ascend-torchair-models"):
+    with pytest.raises(ValueError, match=r"install .*packages/ascend-torchair-models"):
         configured(tmp_path, QWEN, '--additional-config {"torchair_graph_config":{"enabled":1}}')
 
 

@@ -125,6 +125,6 @@ def test_what_cannot_run_is_refused(configure, options, message):
 def test_without_the_package_the_error_says_how_to_install_it(configure):
     with (
         mock.patch("ascend_platform.graph_engine.entry_points", return_value=[]),
-        pytest.raises(ValueError, match="pip install packages/ascend-torchair-models"),
+        pytest.raises(ValueError, match=r"pip install .*packages/ascend-torchair-models"),
     ):
         configure()

@@ -20,5 +20,6 @@ def configure(config: VllmConfig) -> None:
         return
     raise ValueError(
         "torchair_graph_config is enabled, but its package is not installed. In a clone, run `pip "
-        "install packages/ascend-torchair-models`, or remove the key to use the platform's graphs."
+        "install packages/ascend-compiler packages/ascend-torchair-models`, or remove the key to "
+        "use the platform's graphs."
     )

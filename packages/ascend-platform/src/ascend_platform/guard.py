@@ -7,7 +7,7 @@ installs this hook at interpreter start. It acts only on an import that is about
 import sys
 
 SET_UP_CANN = "source /usr/local/Ascend/ascend-toolkit/set_env.sh"
-INSTALL_CPU_TORCH = "uv pip install --torch-backend cpu torch==2.14.0+cpu"
+INSTALL_CPU_TORCH = "uv pip install --torch-backend cpu torch==2.14.0+cpu torchvision==0.29.2+cpu"
 
 
 def _problems() -> list[str]:

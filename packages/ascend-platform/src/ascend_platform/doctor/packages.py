@@ -12,7 +12,11 @@ from packaging.version import Version
 from ascend_platform.doctor.finding import Finding
 from ascend_platform.guard import INSTALL_CPU_TORCH
 
-_INSTALL_TRITON = "uv pip install --reinstall --no-deps triton-ascend==3.6.0.post4"
+# Its dependencies would bring back `triton`, so those that it imports are named.
+_TRITON_IMPORTS = ("pybind11", "pyelftools")
+_INSTALL_TRITON = " ".join(
+    ["uv pip install --reinstall --no-deps triton-ascend==3.6.0.post4", *_TRITON_IMPORTS]
+)
 
 
 def findings(torch_npu_loads: bool) -> Iterator[Finding]:
@@ -56,6 +60,8 @@ def _triton() -> Finding:
     if ascend is None:
         detail = "triton-ascend is not installed, so slower torch operators are used"
         return Finding("triton", "warning", detail, _INSTALL_TRITON)
+    if lacking := [name for name in _TRITON_IMPORTS if not _installed(name)]:
+        return Finding("triton", "error", f"it needs {' and '.join(lacking)}", _INSTALL_TRITON)
     # Both own the folder `triton`: the later install overwrites files, and an uninstall takes them.
     shared = set(plain.files or []) if plain else set()
     for file in ascend.read_text("RECORD").splitlines():  # type: ignore[union-attr]
