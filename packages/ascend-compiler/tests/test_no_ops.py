@@ -24,7 +24,6 @@ def assign_to_itself(x):
         (lambda x: x[:2].copy_(x[2:]), set(), 1),
         (lambda x: x.sin().view(4, 4).t_(), set(), 2),
         (lambda x: x.sin()[0].clone(), set(), 2),
-        (lambda x: x[1].clone().as_strided((2,), (1,), 0).sin(), set(), 2),
     ],
 )
 def test_what_is_removed(compare, function, removed, kernels):
@@ -87,3 +86,11 @@ def test_random_programs_of_views_copies_and_writes(compare, steps, returned):
         return [values[-index] for index in returned]
 
     compare(program, torch.randn(4, 4), torch.randn(4, 4))
+
+
+def test_nothing_is_fused_where_memory_is_read_by_strides(fired):
+    def function(q, k, cos, sin):
+        q, k = (x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin for x in (q, k))
+        return q.as_strided((40,), (1,)).sin(), k
+
+    assert fired(function, *torch.randn(2, 2, 4, 3, 16), *torch.randn(2, 3, 16)) == {}

@@ -57,7 +57,12 @@ _OUT_OF_PLACE = {
 
 
 def can_rewrite(graph: Graph) -> bool:
-    """After `x.t_()` and its kin, a node's shape and strides depend on when one looks."""
+    """After `x.t_()` and its kin, a node's shape and strides depend on when one looks.
+
+    And `as_strided` reads memory in an order that a fused operator need not keep.
+    """
+    if any(name_of(node).startswith("aten::as_strided") for node in graph.nodes):
+        return False
     reshaping = (n for n in graph.nodes if torch.Tag.inplace_view in getattr(n.target, "tags", ()))
     return all(node.target is aten.detach_.default for node in reshaping)
 
