@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
+from ascend_core import current_chip
 from ascend_platform.carried_over import NO_EFFECT, report_no_effect, translated
 
 logger = init_logger(__name__)
@@ -41,6 +42,10 @@ class Settings(BaseModel):
     @classmethod
     def of(cls, vllm_config: VllmConfig) -> Self:
         return cls.model_validate(vllm_config.additional_config or {})
+
+    @property
+    def tiles_float_weights(self) -> bool:
+        return self.weight_nz_mode == 2 or current_chip().needs_nz_weights
 
 
 class _Normalised(dict[str, Any]):

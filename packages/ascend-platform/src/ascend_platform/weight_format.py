@@ -9,13 +9,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from ascend_core import current_chip
 from ascend_platform.quantisation.packing import to_nz
 from ascend_platform.settings import Settings
 
 
 def tile_weights(model: torch.nn.Module, config: VllmConfig) -> None:
-    if not (current_chip().needs_nz_weights or Settings.of(config).weight_nz_mode == 2):
+    if not Settings.of(config).tiles_float_weights:
         return
     # A head that is tied to the embedding stays as it is: looking rows up would convert it back.
     tables = {

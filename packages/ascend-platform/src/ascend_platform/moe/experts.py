@@ -109,8 +109,7 @@ class Experts(FusedMoEMethodBase):
 class FloatExperts(Experts, UnquantizedFusedMoEMethod):
     def __init__(self, moe: Any) -> None:
         super().__init__(moe)
-        wanted = Settings.of(get_current_vllm_config()).weight_nz_mode == 2
-        self.nz = wanted or current_chip().needs_nz_weights
+        self.nz = Settings.of(get_current_vllm_config()).tiles_float_weights
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         refuse_unsupported(layer)

@@ -4,8 +4,6 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ascend_core import current_chip
-
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -31,9 +29,7 @@ def configure(config: "VllmConfig") -> None:
     if config.model_config is None:
         return
     detect(config)
-    quantised = config.quant_config is not None
-    all_nz = Settings.of(config).weight_nz_mode == 2 or current_chip().needs_nz_weights
-    if not (quantised or all_nz):
+    if config.quant_config is None and not Settings.of(config).tiles_float_weights:
         return
     # vLLM's direct reload writes the checkpoint's layout over the old bytes, and NZ tensors
     # cannot be viewed that way. The other mode copies each finished layer into place.

@@ -17,7 +17,6 @@ class Twin(Kernel):
         function: Callable[..., None],
         grid: tuple[int, ...],
         cases: tuple[dict[str, Any], ...],
-        scratch: tuple[str, ...],
     ) -> None:
         self.target = f"vllm.v1.worker.gpu.{target}"
         # Without Triton this is the bare function; with it, heuristics may wrap the JITFunction.
@@ -40,7 +39,7 @@ class Twin(Kernel):
             for case in cases:
                 values = scene() | case
                 args = tuple(_argument(name, values) for name in names)
-                yield Launch(grid, args, scratch=tuple(map(names.index, scratch)))
+                yield Launch(grid, args)
 
         super().__init__(source, reference, samples)
         self.name = f"{function.__module__}:{function.__name__}"
@@ -62,17 +61,14 @@ class _StandIn:
 
 
 def twin(
-    target: str,
-    *cases: dict[str, Any],
-    grid: tuple[int, ...] = (REQUESTS,),
-    scratch: tuple[str, ...] = (),
+    target: str, *cases: dict[str, Any], grid: tuple[int, ...] = (REQUESTS,)
 ) -> Callable[[Callable[..., None]], Twin]:
     """`target` is the kernel's path under `vllm.v1.worker.gpu`.
 
     Each case is one sample launch: the scene's values by name, with the case's laid over them.
     A value that is a string names another value.
     """
-    return lambda function: Twin(target, function, grid, cases or ({},), scratch)
+    return lambda function: Twin(target, function, grid, cases or ({},))
 
 
 def _argument(name: str, values: dict[str, Any]) -> Any:
