@@ -94,7 +94,7 @@ def test_no_layers_cache_is_larger_than_attention_can_address(npu, tmp_path, mon
 
     monkeypatch.setattr(cache_limit, "_MAX_PLANE_ELEMENTS", limit := 1 << 18)
     model = checkpoint(tmp_path, "qwen2", use_sliding_window=True, **MIXED)
-    options = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3, "enforce_eager": True}
+    options = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.1, "enforce_eager": True}
     with engine(model, disable_hybrid_kv_cache_manager=not shared, **options) as llm:
         runner = runner_of(llm)
         assert [cache[:, 0].numel() for cache in runner.kv_caches] == [limit, limit]

@@ -19,6 +19,9 @@ HEAD = "llama", "LlamaForCausalLMEagle3", {"num_hidden_layers": 1, "num_key_valu
 
 @pytest.fixture(autouse=True)
 def _own_environment(npu):
+    from vllm import envs
+
+    envs.disable_envs_cache()  # An earlier engine in this process may have turned it on.
     with mock.patch.dict(os.environ):
         yield
 
