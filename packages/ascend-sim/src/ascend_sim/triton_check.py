@@ -20,7 +20,8 @@ TARGETS = {
     "a3": ("Ascend910_9382", 24, 48),
     "a5": ("Ascend950PR_9579", 28, 56),
 }
-_REACHED_THE_END = "Cannot find bisheng under $PATH"
+# A kernel with `tl.dot` has a cube and a vector part, whose threads write this at once, in pieces.
+_REACHED_THE_END = re.compile(r"Cannot find .*bisheng.* under .*\$PATH", re.DOTALL)
 _ITS_CONSEQUENCES = ("Failed to compile BiShengLIR", "External hivmc run fails")
 
 
@@ -63,7 +64,7 @@ def _compile(
     except Exception as error:  # Each stage of the compiler raises a type of its own.
         lines = re.findall(r"error: (.*)", str(error))
         faults = [line for line in lines if not line.startswith(_ITS_CONSEQUENCES)]
-        if faults or _REACHED_THE_END not in str(error):
+        if faults or not _REACHED_THE_END.search(str(error)):
             return "\n".join(dict.fromkeys(faults)) or f"{error}\n{error.__cause__ or ''}"
     return ""
 
