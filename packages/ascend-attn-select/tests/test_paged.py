@@ -173,3 +173,19 @@ def test_a_pin_times_nothing(accelerator, monkeypatch, table_path):
 def test_a_whole_server_needs_few_buckets():
     shapes = [DecodeShape(torch.bfloat16, 32, 8, 128, 128, n, 1, 4096) for n in range(1, 513)]
     assert len({shape.bucketed() for shape in shapes}) == 4
+
+
+def test_one_ranks_obstacle_is_every_ranks(npu, monkeypatch):
+    """Ranks that chose differently would then ask about different sizes, and hang."""
+    from ascend_attn_select.paged import choice
+
+    def gather(found, mine, group):
+        found[:] = mine, "its check was stopped"
+
+    monkeypatch.setattr(choice.dist, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(choice.dist, "all_gather_object", gather)
+    monkeypatch.setattr(choice, "agree", lambda group: None)
+    shape = DecodeShape(torch.float16, 4, 2, 64, 128, 2, 1, 1024, None)
+    assert choose_decode(shape, npu, pin="triton").kernel == "triton"
+    chosen = choose_decode(shape, npu, pin="auto", group=object())
+    assert (chosen.kernel, chosen.reason) == ("vendor", "its check was stopped")

@@ -43,6 +43,10 @@ def choose_decode(
         return DecodeChoice(VENDOR, 1, "pinned")
     timed = shape.bucketed()
     obstacle = _obstacle(shape, device)
+    if group is not None:  # A check can fail on one rank alone, for want of memory, say.
+        obstacles: list[str | None] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(obstacles, obstacle, group)
+        obstacle = next(filter(None, obstacles), None)
     if pinned == TRITON:
         if obstacle:
             raise ParametersInvalid(f"Decode is pinned to triton, but {obstacle}; use auto")
