@@ -16,6 +16,8 @@ from vllm.logger import init_logger
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.layers.classifier import BaseClassificationHeadWithLoRA
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
+from vllm.model_executor.layers.linear import QKVParallelLinear
+from vllm.model_executor.utils import get_packed_modules_mapping
 from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.worker.gpu.lora_utils import get_num_active_loras_for_dispatch
 
@@ -138,6 +140,16 @@ class _Joined:
 
     def add_lora_linear(self, y: Tensor, x: Tensor, *unused: Any) -> None:
         torch.ops.vllm.ascend_add_lora(y, x, self.a, self.b, self.foreign, self.used)
+
+
+def name_fused_projections(model: Any) -> None:
+    """vLLM adapts a QKV layer only if it knows its parts, and one stored fused has none listed."""
+    parts = get_packed_modules_mapping(model)
+    for path, layer in model.named_modules():
+        if isinstance(layer, QKVParallelLinear):
+            name = path.rpartition(".")[2]
+            parts.setdefault(name, [name])
+    model.packed_modules_mapping = parts
 
 
 def prepare(model: Any) -> None:

@@ -55,6 +55,10 @@ class AscendRunner(GPUModelRunner):
         if (adapter := compiler()) is not None:
             adapter.prepare(self.get_model())
 
+    def load_lora_model(self, model: Any, *args: Any) -> Any:
+        lora.name_fused_projections(model)
+        return super().load_lora_model(model, *args)
+
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         with patches.building_runner():
             super().initialize_kv_cache(*args, **kwargs)
