@@ -97,6 +97,30 @@ def test_a_quantised_model_decodes_in_one_graph(slim, name):
     assert operators <= found["operators"][0].keys() and not found["streams"]
 
 
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3", "deepseek_v3"])
+def test_a_graph_reads_a_prompts_last_embedding(tmp_path, kind):
+    """One row more than a step holds, so that the last has the shape of a decode step."""
+    from vllm import SamplingParams
+
+    model, batch = tiny(tmp_path / "model", kind), prompts(161)
+    judge = reference(model)
+    rows = judge.get_input_embeddings().weight.detach()[batch[0]].half()
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+    with torchair_engine(model, enable_prompt_embeds=True) as llm:
+        (answer,) = llm.generate({"prompt_embeds": rows}, params, use_tqdm=False)
+        (found,) = llm.collective_rpc(report)
+    assert_greedy(judge, batch, [list(answer.outputs[0].token_ids)])
+    assert_whole(found, layers=2)
+
+
+def test_reloaded_weights_reach_the_graphs(tmp_path):
+    first, batch = tiny(tmp_path / "first", "deepseek_v3"), prompts(3, 126)
+    second = tiny(tmp_path / "second", "deepseek_v3", initializer_range=0.09)
+    with torchair_engine(first) as llm:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+        assert_greedy(reference(second), batch, generate(llm, batch, 8))
+
+
 def test_mtp_drafts_in_graphs_and_changes_no_token(tmp_path):
     pair, batch, counts = Mtp(tmp_path), texts(4, 30, 124), [12, 7, 10]
     drafts = {"speculative_config": pair.config | {"num_speculative_tokens": 3}}

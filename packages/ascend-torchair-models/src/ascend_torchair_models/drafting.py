@@ -63,10 +63,9 @@ class DraftGraphManager(CudaGraphManager):
         def call(**arguments: Tensor | None) -> list[Tensor]:
             if not made:
                 context = get_forward_context()
-                given = {name: x for name, x in arguments.items() if x is not None}
                 attention = context.attn_metadata, context.slot_mapping
                 name = self.drafter.draft_model_config.architecture
-                made.append(self.maker.make(self.model, name, given, attention, outputs))
+                made.append(self.maker.make(self.model, name, arguments, attention, outputs))
             return outputs
 
         self._run(passes, call)

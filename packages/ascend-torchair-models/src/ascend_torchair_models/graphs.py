@@ -50,7 +50,7 @@ class GraphMaker:
         self,
         model: nn.Module,
         architecture: str,
-        arguments: Tensors,
+        arguments: dict[str, Tensor | None],
         attention: tuple[Any, Any],
         outputs: list[Tensor],
     ) -> EngineGraph:
@@ -62,7 +62,7 @@ class GraphMaker:
         size = len(metadata.block_table)
         batch = BatchMetadata.for_graph(size, len(slots) // size, size)
         tensors = {
-            **arguments,
+            **{name: x for name, x in arguments.items() if x is not None},
             **{f"output:{index}": output for index, output in enumerate(outputs)},
             "slots": slots,
             "block_table": metadata.block_table,
@@ -109,7 +109,7 @@ class GraphMaker:
         size, width = batch.num_reqs, batch.decode_token_per_req
         step = Step(BatchMetadata.for_graph(size, width, size, tensors["mask"]), tensors)
         with weights_replaced(model, tensors), convertible(model, architecture, step, self.options):
-            result = model.forward(**{name: tensors[name] for name in arguments})
+            result = model.forward(**{name: tensors.get(name) for name in arguments})
         results = result if isinstance(result, tuple) else (result,)
         return step.written | {f"output:{index}": each for index, each in enumerate(results)}
 

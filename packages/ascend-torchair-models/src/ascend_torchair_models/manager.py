@@ -9,6 +9,8 @@ from vllm.v1.worker.gpu.cudagraph_utils import prepare_inputs_to_capture
 from ascend_platform.graph_manager import GraphManager
 from ascend_torchair_models.graphs import GraphMaker
 
+_ARGUMENTS = ("input_ids", "positions")
+
 
 class EngineGraphManager(GraphManager):
     def __init__(self, replaced: GraphManager, maker: GraphMaker) -> None:
@@ -40,9 +42,10 @@ class EngineGraphManager(GraphManager):
                 full_cudagraph=False,
                 max_query_len=desc.uniform_token_count,
             )
-            arguments = {
-                name: getattr(buffers, name)[:tokens] for name in ("input_ids", "positions")
-            }
+            arguments = {name: getattr(buffers, name)[:tokens] for name in _ARGUMENTS}
+            if model_config.enable_prompt_embeds:  # A prompt's last row may be a step by itself.
+                embeds = model_state.dummy_inputs_embeds(tokens)
+                arguments |= {"input_ids": None, "inputs_embeds": embeds}
             outputs = [self.hidden_states[:tokens]]
             self.graphs[desc] = self.maker.make(
                 model, model_config.architecture, arguments, attention, outputs
