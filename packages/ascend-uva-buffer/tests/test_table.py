@@ -145,6 +145,14 @@ def test_tensors_as_values_and_one_element_masks():
     assert table.uva().tolist() == [[1.5, 3.5]]
 
 
+@pytest.mark.parametrize("rows", [0, 1, 2])
+def test_a_tensors_column_of_any_length_is_a_value(table, rows):
+    source = torch.arange(8, dtype=torch.int32).view(2, 4)
+    table[:rows, 0] = source[:rows, 1]
+    table[:rows, 1] = source[1, 2].expand(rows)
+    assert table[:rows, :2].tolist() == [[1, 6], [5, 6]][:rows]
+
+
 def test_the_caller_may_reuse_its_index_arrays(table, upload):
     rows, columns = np.array([60, 1]), np.array([5, 6])
     table[rows, columns] = 1

@@ -85,6 +85,7 @@ class UvaTable:
         if isinstance(value, _SCALARS):
             return value
         if isinstance(value, torch.Tensor):
-            raw = value.detach().to("cpu", self._layout.dtype).contiguous().view(-1)
+            raw = value.detach().to("cpu", self._layout.dtype).contiguous()
+            raw = raw.as_strided((raw.numel(),), (1,))  # `view` keeps a lone element's stride.
             return raw.view(torch.uint8).numpy().view(self.np.dtype).reshape(value.shape)
         return numpy.asarray(value, self.np.dtype)
