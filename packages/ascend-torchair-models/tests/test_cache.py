@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import pytest
 
@@ -143,6 +144,19 @@ def test_the_command_lists_and_clears(capsys, monkeypatch):
     assert "qwen  Ascend910B2  2 rank(s)  1 graph(s)" in capsys.readouterr().out
     assert cli.main(["clear"]) == 0
     assert "Removed 1" in capsys.readouterr().out and not Cache.all()
+
+
+def test_the_command_copes_with_odd_folders(capsys, monkeypatch):
+    monkeypatch.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    first, second = (Cache.of(FACTS | {"ranks": n}).folder / "configuration.json" for n in (1, 2))
+    first.write_text("[1]")
+    second.unlink()
+    second.mkdir()
+    assert cli.main(["list"]) == 0
+    assert capsys.readouterr().out.count("? rank(s)  0 graph(s)") == 2
+    denied = mock.patch("shutil.rmtree", side_effect=PermissionError(13, "Permission denied"))
+    with denied, pytest.raises(SystemExit, match=r"Cannot clear .*Permission denied"):
+        cli.main(["clear"])
 
 
 def test_files_and_disabled_helpers_need_no_npu_library():

@@ -53,9 +53,10 @@ class Cache:
 
     def facts(self) -> dict[str, Any] | None:
         try:
-            return json.loads((self.folder / _FACTS).read_bytes())
-        except (FileNotFoundError, ValueError):
+            facts = json.loads((self.folder / _FACTS).read_bytes())
+        except (OSError, ValueError):
             return None
+        return facts if isinstance(facts, dict) else None
 
     def delete(self) -> None:
         if self.folder.exists():
@@ -64,7 +65,7 @@ class Cache:
     def kv_bytes(self, rank: int) -> int | None:
         try:
             saved = self._kv_path(rank).read_bytes()
-        except FileNotFoundError:
+        except OSError:
             return None
         # Without its newline, a number may be the start of a larger one.
         return int(saved) if re.fullmatch(rb"[1-9]\d{0,19}\r?\n", saved) else None

@@ -14,11 +14,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     action = parser.parse_args(argv).action
     # torch would otherwise load torch_npu, which fails on a host without CANN.
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    from ascend_torchair_models.cache import Cache, cache_home, clear
+    from ascend_torchair_models.cache import cache_home, clear
 
-    if action == "clear":
-        print(f"Removed {clear()} configuration(s) from {cache_home()}")
-        return 0
+    try:
+        if action == "clear":
+            print(f"Removed {clear()} configuration(s) from {cache_home()}")
+        else:
+            _list()
+    except OSError as error:  # such as another user's folder
+        raise SystemExit(f"Cannot {action} all of {cache_home()}: {error}") from None
+    return 0
+
+
+def _list() -> None:
+    from ascend_torchair_models.cache import Cache, cache_home
+
     caches = Cache.all()
     print(f"{len(caches)} configuration(s) in {cache_home()}")
     for cache in caches:
@@ -29,4 +39,3 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"{cache.folder.name}  {model}  {chip}  {ranks} rank(s)  "
             f"{len(cache.graphs())} graph(s)  {size / 2**20:.1f} MiB"
         )
-    return 0
