@@ -1,6 +1,8 @@
 """TorchAir with data parallelism, quantised on several ranks, and on chips that it cannot serve."""
 
 import json
+import os
+from unittest import mock
 
 import pytest
 from async_engines import async_engine, completions, serve_each
@@ -35,6 +37,8 @@ CASES = {
     "dp2-ep-mtp": ("target", DP2 | EP | DRAFTS, DISPATCHED, False),
     "w8a8-dp2-ep": ("w8a8", DP2 | EP, DISPATCHED, False),
     "w8a8-dp2-ep-again": ("w8a8", DP2 | EP, DISPATCHED, True),
+    "w8a8-small-buffer": ("w8a8", DP2 | EP | {"env": {"HCCL_BUFFSIZE": "4"}}, GATHERED, False),
+    "dense-dp2": ("qwen3", DP2, set(), False),
     "w4a8-tp2": ("w4a8", TP2, {"HcomAllReduce", "QuantBatchMatmulV3"}, False),
 }
 
@@ -47,7 +51,8 @@ async def _serve(model, options):
     }
     # One rank idle throughout, and then unequal batches.
     plans = [[0, 0, 0], [1, 0, 1]] if "data_parallel_size" in options else [[None] * 3]
-    with async_engine(model, **defaults | options) as llm:
+    options = defaults | options
+    with mock.patch.dict(os.environ, options.pop("env", {})), async_engine(model, **options) as llm:
         await llm.collective_rpc("forget_warm_up")
         rounds = [await completions(llm, BATCH, COUNTS, ranks) for ranks in plans]
         return rounds, await llm.collective_rpc("report_graphs")
@@ -56,7 +61,8 @@ async def _serve(model, options):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     root = tmp_path_factory.mktemp("elsewhere")
-    tiny(root / "qwen3_moe", "qwen3_moe")
+    for name in ("qwen3", "qwen3_moe"):
+        tiny(root / name, name)
     deepseek = tiny(root / "deepseek_v3", "deepseek_v3")
     modelslim([(deepseek, root / "w8a8", INT8), (deepseek, root / "w4a8", INT4)])
     Mtp(root, experts=True)
@@ -80,6 +86,16 @@ def test_ranks_decode_in_graphs(served, name):
         assert_whole(found, layers=1 if drafts else 2)
         assert operators <= found["operators"][0].keys()
         assert (found["made"][0] == 0) == stored
+
+
+def test_replicas_of_a_dense_model_keep_their_own_entries(served):
+    """Each is rank 0 of its own world, and may have another amount of memory."""
+    root, result = served
+    result("dense-dp2")
+    facts = {file: json.loads(file.read_text()) for file in root.rglob("configuration.json")}
+    folders = [file.parent for file in facts if facts[file]["model"] == str(root / "qwen3")]
+    entries = [entry.name for folder in folders for entry in folder.rglob("*.entry")]
+    assert sorted(name.partition("-")[0] for name in entries) == ["rank0", "rank1"]
 
 
 def serve_with_captured_graphs(model):

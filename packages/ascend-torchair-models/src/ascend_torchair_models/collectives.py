@@ -3,11 +3,23 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.distributed.parallel_state import _groups
 from vllm.model_executor.models.utils import sequence_parallel_chunk_impl
 
+from ascend_platform.moe.runner import AscendMoE
+
 _FUNCTIONAL = torch.ops._c10d_functional
+
+
+def dispatches_of(model: nn.Module) -> list[Any]:
+    """What a graph holds of each layer's dispatch, and what another start may find changed.
+
+    HCCL_BUFFSIZE sets the limit. TorchAir renames the communicators of a stored graph's
+    collectives, but not that of dispatch.
+    """
+    exchanges = (layer.exchange for layer in model.modules() if isinstance(layer, AscendMoE))
+    return [(each.limit, each.common) for each in exchanges if each and each.limit]
 
 
 def _run(collective: Any, group_name: str, *arguments: Any) -> Tensor:

@@ -17,6 +17,7 @@ from vllm.ir import enable_torch_wrap
 
 from ascend_core import digest
 from ascend_torchair_models.cache import Cache, Program
+from ascend_torchair_models.collectives import dispatches_of
 from ascend_torchair_models.config import Options
 from ascend_torchair_models.metadata import BatchMetadata
 from ascend_torchair_models.models import convertible
@@ -45,6 +46,9 @@ class GraphMaker:
     def __init__(self, config: VllmConfig, cache: Cache | None) -> None:
         self.config, self.options, self.cache = config, Options.of(config), cache
         self.traced = self.loaded = 0
+        self.rank, parallel = get_world_group().rank, config.parallel_config
+        if parallel.data_parallel_size == 1:  # as each replica of a dense model is told
+            self.rank += parallel.data_parallel_index * parallel.world_size
 
     def make(
         self,
@@ -76,7 +80,7 @@ class GraphMaker:
             name: (t.dtype, t.shape, t.stride(), torch_npu.get_npu_format(t))
             for name, t in tensors.items()
         }
-        key = f"rank{get_world_group().rank}-batch{size}-{digest(layouts)}"
+        key = f"rank{self.rank}-batch{size}-{digest([layouts, dispatches_of(model)])}"
         program = self.cache.load(key) if self.cache else None
         # Converting a collective may set up a communicator, which takes every rank.
         if on_every_rank(program is not None) and program is not None:

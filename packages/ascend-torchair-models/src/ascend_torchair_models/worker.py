@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config.utils import hash_config
-from vllm.distributed import get_world_group
 
+import ascend_core
 import ascend_platform
 from ascend_core import digest, fingerprint
+from ascend_platform.speculation import has_draft_model
 from ascend_platform.speculation.drafter import ModelDrafter
 from ascend_platform.worker import AscendWorker
 from ascend_torchair_models.cache import Cache, cache_home
@@ -42,7 +44,8 @@ def choose_kv_bytes(saved_in: Cache, rank: int, available: int) -> int:
 
 @cache
 def _code() -> str:
-    folders = Path(__file__).parent, Path(ascend_platform.__file__).parent
+    files = __file__, ascend_platform.__file__, ascend_core.__file__
+    folders = [Path(file).parent for file in files]
     return digest([path.read_bytes() for f in folders for path in sorted(f.rglob("*.py"))])
 
 
@@ -60,7 +63,7 @@ class TorchairWorker(AscendWorker):
         reuse = self.options.use_cached_kv_cache_bytes and self.graph_cache
         if not reuse or self.cache_config.kv_cache_memory_bytes:
             return available
-        return choose_kv_bytes(reuse, get_world_group().rank, available)
+        return choose_kv_bytes(reuse, self.maker.rank, available)
 
     def compile_or_warm_up_model(self) -> Any:
         runner = self.model_runner
@@ -79,12 +82,17 @@ class TorchairWorker(AscendWorker):
         if not self.options.use_cached_graph:
             return None
         config, scheduler = self.vllm_config, self.scheduler_config
+        # vLLM's hash leaves out the contents of config.json, and the drafter altogether.
+        models = [self.model_config]
+        if has_draft_model(config):
+            models.append(config.speculative_config.draft_model_config)
         facts = fingerprint(self.device) | {
             "model": self.model_config.model,
             "ranks": self.parallel_config.world_size_across_dp,
             "code": _code(),
             "engine": hash_config(config),
-            "architecture": digest(self.model_config.hf_config.to_json_string()),
+            "architecture": digest([model.hf_config.to_json_string() for model in models]),
+            "environment": digest(envs.compile_factors()),
             "memory": self.cache_config.gpu_memory_utilization,
             "batch": [scheduler.max_num_seqs, scheduler.max_num_batched_tokens],
             "deterministic": torch.are_deterministic_algorithms_enabled(),
