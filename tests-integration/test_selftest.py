@@ -84,6 +84,13 @@ def test_planted_faults_fail_it_by_name(tmp_path):
     assert all(f"FAILED {name}: " in done.stdout for name in failed)
 
 
+def test_an_error_between_ranks_fails_only_its_own_check(tmp_path):
+    simulator = ["--devices=2", "--fault=fail:npu_mm_all_reduce_base"]
+    selftest(tmp_path, *only("HCCL's", "mm_all_reduce"), simulator=simulator)
+    expected = {"HCCL's collectives": "passed", "npu_mm_all_reduce_base": "failed"}
+    assert statuses(tmp_path) == expected
+
+
 def test_a_refuted_assumption_that_only_the_simulator_makes_is_no_failure(tmp_path):
     done = selftest(tmp_path, *only("127 over"), simulator=["--fault=wrong:npu_swiglu_quant"])
     assert (done.returncode, list(statuses(tmp_path).values())) == (0, ["refuted"])
@@ -100,8 +107,10 @@ def on_this_chip():
         except RuntimeError as error:
             return str(error)
 
+    torch.npu.set_compile_mode(jit_compile=True)  # as on a 300I Duo, and unlike in an engine
     names = [name for name, check in CHECKS.items() if not check.skip and "end to end" not in name]
     faults, caught = {name: each for name in names if (each := found(name))}, set()
+    assert torch.npu.is_jit_compile_false()
     kernels = {name.split()[-1] for name in names if name.startswith("Triton kernel")}
     for planted in OPERATORS | kernels:
         with ascend_sim.inject(f"wrong:{planted}"):

@@ -12,6 +12,7 @@ from ascend_platform.selftest.checks import (
     assumptions,
     attention,
     collectives,
+    compile_as_served,
     experts,
     graphs,
     kernels,
@@ -35,6 +36,7 @@ CHECKS = {check.name: check for stage in _STAGES for check in stage}
 
 
 def fault(name: str, device: torch.device) -> str:
+    compile_as_served()
     try:
         CHECKS[name].run()
     except WrongError as error:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch_npu
 from torch import Tensor
 
 from ascend_core import current_chip, mismatch
@@ -44,6 +45,11 @@ class Checks(list[Check]):
     def operator(self, name: str) -> Callable[[Any], Any]:
         """For the chips that have the operator with which `name` begins."""
         return self.add(name, name.split()[0])
+
+
+def compile_as_served() -> None:
+    """With JIT on, which is the 300I Duo's default, many operators run other kernels."""
+    torch_npu.npu.set_compile_mode(jit_compile=False)
 
 
 def lacking(capability: str) -> str:

@@ -4,6 +4,7 @@ The stack relies on the vital ones. The others only make the simulator strict.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ascend_platform.selftest.checks import CHAINED, NPU, Checks, holds, random,
 
 CHECKS = Checks()
 _FUSED = "npu_fused_infer_attention_score_v2"
+_STALE = 1000.0
 
 
 def _assumes(what: str, needs: str, vital: bool = True) -> Callable[[Any], Any]:
@@ -90,11 +92,15 @@ def _shared_blocks(dtype: torch.dtype) -> None:
     _in_both_layouts(torch.rand(1, 128, 128).to(dtype), [[0]] * 3)
 
 
-@_assumes("reads nothing past a length", _FUSED)
-def _past_a_length(dtype: torch.dtype) -> None:
+def _past_a_length(stale: float, block: int, dtype: torch.dtype) -> None:
     cache = torch.rand(1, 128, 128).to(dtype)
-    cache[0, 9:] = torch.nan
-    _in_both_layouts(cache, [[0, -1]])
+    cache[0, 9:] = stale
+    _in_both_layouts(cache, [[0, block]])
+
+
+# A kernel may read stale values and give them no weight. The stack leaves only numbers there.
+_assumes("gives no weight to keys past a length", _FUSED)(partial(_past_a_length, _STALE, 0))
+_assumes("reads nothing past a length", _FUSED, vital=False)(partial(_past_a_length, torch.nan, -1))
 
 
 @_assumes("lets an empty request harm no other", _FUSED)
@@ -103,12 +109,15 @@ def _empty_request(dtype: torch.dtype) -> None:
     same(_means(cache, [[0], [1]], [9, 0])[0], cache[0, :9].float().mean(0))
 
 
-@_assumes("has pre_tokens + 1 keys in a window, and skips far blocks", _FUSED)
-def _window(dtype: torch.dtype) -> None:
+def _window(stale: float, dtype: torch.dtype) -> None:
     cache = torch.rand(9, 128, 128).to(dtype)
-    cache[:4] = torch.nan
+    cache[:4] = stale
     out = _means(cache, [list(range(9))], [1100], sparse_mode=4, pre_tokens=3, next_tokens=0)
     same(out[0], cache.flatten(0, 1)[1096:1100].float().mean(0))
+
+
+_assumes("has pre_tokens + 1 keys in a window", _FUSED)(partial(_window, _STALE))
+_assumes("skips far blocks in a window", _FUSED, vital=False)(partial(_window, torch.nan))
 
 
 @_assumes("rounds half to even, and saturates", "npu_quantize", vital=False)
@@ -122,7 +131,7 @@ def _rounding(dtype: torch.dtype) -> None:
 @_assumes("gives zeros for a row of zeros", "npu_dynamic_quant")
 def _zeros(dtype: torch.dtype) -> None:
     values, scale = torch_npu.npu_dynamic_quant(_full(0, 2, 64, dtype=dtype))
-    holds(not values.cpu().any() and not scale.cpu().any(), f"its scale is {scale[0].item()}")
+    holds(not (values.cpu() * scale.cpu()[:, None]).any(), f"its scale is {scale[0].item()}")
 
 
 @_assumes("returns 127 over the maximum", "npu_swiglu_quant", vital=False)

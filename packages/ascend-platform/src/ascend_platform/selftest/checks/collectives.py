@@ -1,9 +1,11 @@
 """HCCL and the operators that contain a collective, on the first two NPUs."""
 
-import json
-import tempfile
+import signal
+import uuid
 from collections.abc import Callable
 from functools import cache, partial
+from multiprocessing import get_context
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,13 @@ import torch
 import torch.distributed as dist
 import torch_npu
 
-from ascend_core import current_chip
+from ascend_core import cache_root, current_chip
 from ascend_platform.selftest.checks import (
     CHAINED,
     NPU,
     Check,
     WrongError,
+    compile_as_served,
     holds,
     in_each_type,
     lacking,
@@ -104,10 +107,11 @@ def _skip(name: str) -> str:
     return lacking(name.split()[0]) if name.startswith("npu_") else ""
 
 
-def _on_rank(rank: int, folder: str) -> None:
-    torch_npu.npu.set_device(rank)
-    dist.init_process_group("hccl", f"file://{folder}/store", rank=rank, world_size=2)
-    faults: dict[str, str] = {}
+def _on_rank(rank: int, store: Path, orders: Connection) -> None:
+    """Runs each check that it is told to, and answers with its fault or its error."""
+    # It ends with the process that started it, even from inside the driver.
+    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)
+    faults: list[str] = []
 
     def noted(name: str, dtype: torch.dtype) -> None:
         """Goes on after a wrong result, since the other rank may not have had one."""
@@ -115,26 +119,47 @@ def _on_rank(rank: int, folder: str) -> None:
         try:
             _ON_EACH_RANK[name](dtype)
         except WrongError as error:
-            faults.setdefault(name, f"on rank {rank} in {dtype}, {error}")
+            faults.append(f"on rank {rank} in {dtype}, {error}")
 
-    for name in _ON_EACH_RANK:
-        if not _skip(name):
-            in_each_type(partial(noted, name))
-    Path(folder, f"{rank}.json").write_text(json.dumps(faults), "utf-8")
-    dist.destroy_process_group()
+    try:
+        torch_npu.npu.set_device(rank)
+        compile_as_served()
+        dist.init_process_group("hccl", f"file://{store}", rank=rank, world_size=2)
+        while True:
+            in_each_type(partial(noted, orders.recv()))
+            orders.send(faults[0] if faults else "")
+            faults.clear()
+    except Exception as error:
+        orders.send(RuntimeError(f"on rank {rank}, {error}"))
 
 
 @cache
-def _faults() -> dict[str, str]:
-    """One pair of processes serves all checks, since HCCL is slow to start."""
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_on_rank, (folder,), nprocs=2)
-        first, second = (json.loads(Path(folder, f"{rank}.json").read_bytes()) for rank in (0, 1))
-    return second | first
+def _ranks() -> list[Connection]:
+    """One pair of processes serves all checks up to an error, since HCCL is slow to start."""
+    store, context = cache_root() / f"ranks-{uuid.uuid4().hex}", get_context("spawn")
+    store.parent.mkdir(parents=True, exist_ok=True)
+    pipes = [context.Pipe() for _ in range(2)]
+    for rank, (_, theirs) in enumerate(pipes):
+        context.Process(target=_on_rank, args=(rank, store, theirs), daemon=True).start()
+        theirs.close()
+    return [ours for ours, _ in pipes]
 
 
-def _verdict(name: str) -> None:
-    holds(name not in _faults(), _faults().get(name, ""))
+def _on_both(name: str) -> None:
+    answers: dict[Any, str] = {}
+    try:
+        for pipe in _ranks():
+            pipe.send(name)
+        # In any order: after an error on one rank, the other may wait for ever.
+        while waiting := [pipe for pipe in _ranks() if pipe not in answers]:
+            first: Any = wait(waiting)[0]
+            if isinstance(answer := first.recv(), Exception):
+                raise answer
+            answers[first] = answer
+    except (EOFError, ConnectionError):
+        raise RuntimeError("a rank crashed") from None
+    for pipe in _ranks():
+        holds(not answers[pipe], answers[pipe])
 
 
-CHECKS = [Check(name, partial(_verdict, name), _skip(name)) for name in _ON_EACH_RANK]
+CHECKS = [Check(name, partial(_on_both, name), _skip(name)) for name in _ON_EACH_RANK]
