@@ -50,6 +50,14 @@ def test_batch_sizes(configure, section, sizes):
     assert config.compilation_config.decode_cudagraph_capture_request_sizes == sizes
 
 
+@pytest.mark.parametrize(
+    "limit", ["max_cudagraph_capture_size", "max_decode_cudagraph_capture_requests"]
+)
+def test_vllms_limit_replaces_the_default_sizes(configure, limit):
+    config = configure(compilation_config={limit: 8})
+    assert max(config.compilation_config.decode_cudagraph_capture_request_sizes) == 8
+
+
 @pytest.mark.parametrize("section", [{"enabled": False}, {"mode": "reduce-overhead"}])
 def test_otherwise_the_platform_is_left_alone(configure, section):
     config = configure(section, "llama", "LlamaForCausalLM")

@@ -119,9 +119,12 @@ def _choose_sizes(config: "VllmConfig", options: Options) -> None:
     compilation, most = config.compilation_config, config.scheduler_config.max_num_seqs
     given = compilation.decode_cudagraph_capture_request_sizes
     wanted = list(options.graph_batch_sizes)
+    limit = (
+        compilation.max_decode_cudagraph_capture_requests or compilation.max_cudagraph_capture_size
+    )
     if options.graph_batch_sizes_init:
         wanted = [4 << bit for bit in range(most.bit_length())]
-    elif not wanted and (given or compilation.cudagraph_capture_sizes):
+    elif not wanted and (given or limit or compilation.cudagraph_capture_sizes):
         return
     elif max(wanted, default=0) > most:
         logger.warning("graph_batch_sizes above --max-num-seqs %d are lowered to it.", most)
