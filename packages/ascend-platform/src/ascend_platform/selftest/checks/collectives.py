@@ -110,7 +110,7 @@ def _skip(name: str) -> str:
 def _on_rank(rank: int, store: Path, orders: Connection) -> None:
     """Runs each check that it is told to, and answers with its fault or its error."""
     # It ends with the process that started it, even from inside the driver.
-    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)
+    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
     faults: list[str] = []
 
     def noted(name: str, dtype: torch.dtype) -> None:
