@@ -37,6 +37,12 @@ def _bind_on_npu(p: Problem) -> Run:
     return _bind_default(p)
 
 
+def _bind_on_cuda(p: Problem) -> Run:
+    # torch 2.11 can give NaN for a float32 mask beside 16-bit queries.
+    require(p.mask is None or p.mask.dtype == p.dtype, "the mask must have the query's dtype")
+    return _bind_default(p)
+
+
 def _has_tensor_cores(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
@@ -161,7 +167,7 @@ KERNELS = (
     _default(_bind_default, lambda device: device.type == "cpu"),
     # Given a bool mask, torch 2.11 makes cuDNN attend to everything in a row that is all hidden.
     _default(
-        _bind_default, lambda device: device.type == "cuda", bool_masks=False, plans_each_shape=True
+        _bind_on_cuda, lambda device: device.type == "cuda", bool_masks=False, plans_each_shape=True
     ),
     _default(_bind_on_npu, lambda device: device.type == "npu", grouped=False),
     _torch(
