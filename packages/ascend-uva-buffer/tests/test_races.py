@@ -98,7 +98,8 @@ def test_a_ring_protects_queued_readers(accelerator, zero_copy, busy):
 
 def test_a_ring_takes_turns():
     ring = UvaRing(1, torch.int32, "cpu")
-    assert ring.next() is not (second := ring.next()) is not ring.next() and ring.next() is second
+    first, second, third, fourth = (ring.next() for _ in range(4))
+    assert first is third and second is fourth and first is not second
     with pytest.raises(ValueError, match="depth"):
         UvaRing(1, torch.int32, "cpu", depth=0)
 
