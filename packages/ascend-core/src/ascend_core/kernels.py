@@ -33,7 +33,6 @@ class Launch:
     grid: Grid
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    scratch: tuple[int, ...] = ()  # positions in `args` whose final content does not matter
 
 
 class Kernel:

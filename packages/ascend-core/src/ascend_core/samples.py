@@ -25,8 +25,7 @@ def find_fault(kernel: Any, device: torch.device, triton: bool = True) -> str:
         kernel.run_reference(launch.grid, *launch.args, **launch.kwargs)
         pairs = zip([*args, *kwargs.values()], [*launch.args, *launch.kwargs.values()], strict=True)
         for position, (actual, expected) in enumerate(pairs):
-            compared = isinstance(actual, torch.Tensor) and position not in launch.scratch
-            if compared and (difference := mismatch(actual, expected)):
+            if isinstance(actual, torch.Tensor) and (difference := mismatch(actual, expected)):
                 return f"in argument {position} of sample {number}, {difference}"
     return ""
 
